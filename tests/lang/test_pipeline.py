@@ -86,6 +86,45 @@ def test_conversion_takes_an_atom_that_goes_through_registers():
         one_tile[1](source, out, inverted)
 
 
+@tz.function
+def doubled_in_width(chunk):
+    return chunk.to(tz.int16) * 3
+
+
+@tz.function
+def quadrupled_in_width(chunk):
+    return chunk.to(tz.float32) * 3
+
+
+@tz.function
+def halved_in_width(chunk):
+    return chunk[:8]
+
+
+@tz.kernel
+def widened_tile(source, out, convert: tz.Const):
+    (tile,) = tz.Pipeline(tz.Feed(source, (128, 64), convert=convert)).next()
+    out[tz.span(0, 128), tz.span(0, 64)] = tile[tz.span(0, 128), tz.span(0, 64)]
+
+
+@pytest.mark.parametrize(
+    ("way", "convert"),
+    [
+        (None, doubled_in_width),
+        ("simulated gfx1201", doubled_in_width),
+        ("simulated gfx942", quadrupled_in_width),
+    ],
+)
+def test_conversion_may_widen(way, convert):
+    source = np.random.default_rng(0).integers(-128, 128, (125, 48), np.int8)
+    out = np.ones((128, 64), np.float32)
+    with running(way):
+        widened_tile[1](source, out, convert)
+        with pytest.raises(tz.CompileError, match="16 bytes, or of 32 or 64"):
+            widened_tile[1](source, out, halved_in_width)
+    np.testing.assert_array_equal(out, np.pad(source * 3.0, ((0, 3), (0, 16))))
+
+
 def test_sources_that_cannot_be_copied_are_refused():
     source, out = np.zeros((16, 32), np.int32), np.zeros((16, 16), np.int32)
     with tz.simulate("gfx950"):

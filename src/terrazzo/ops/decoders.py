@@ -137,3 +137,24 @@ def decoder_for(dtype: tz.DType, fast_subnormals: bool, converts_float16: bool) 
 def quickest_decoder(dtype: tz.DType) -> Decoder:
     """The target's fastest decoder for codes of `dtype`."""
     return decoder_for(dtype, tz.target().fast_subnormals, tz.target().converts_float16)
+
+
+class ChunkDecoder(NamedTuple):
+    """Converts codes of the format `element` to a 16-bit float. `decode` is the `convert` of a `tz.Feed`."""
+
+    element: tz.DType
+    dtype: tz.DType
+
+    @tz.function
+    def decode(self, chunk: tz.Vector) -> tz.Vector:
+        if self.element.bits != 4:
+            return chunk.to(self.dtype)
+        decoder, count = _DECODERS[self.element][0], 2 * len(chunk)
+        order = [
+            lane % decoder.parts * (count // decoder.parts) + lane // decoder.parts for lane in range(count)
+        ]
+        values = tz.permute(decoder.decode(chunk), order)
+        values = values * 2.0**decoder.exponent if decoder.exponent else values
+        if self.dtype is tz.bfloat16:  # there is nothing to round
+            return (values.bitcast(tz.int32) >> 16).to(tz.int16).bitcast(self.dtype)
+        return values.to(self.dtype)

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tiers
-from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_quantized, worst_row
+from gemm_support import BF16, FP8, NAN_CODES, exact_values, random_operands, random_quantized, worst_row
 from gpu_builds import ASSEMBLED_CHIPS
-from gpu_support import BEST_WAYS, WAYS, emulated, running
+from gpu_support import BEST_WAYS, WAYS, emulated, running, watched
 from vectors_support import with_vectors
 
 import terrazzo as tz
@@ -230,3 +230,39 @@ def test_aiter_vector(way, vectors):
     with running(way):
         result = linear(x, w, case["expected"][0] * 0, out_dtype=tz.float32)
     assert ((result - case["expected"]).norm(dim=1) / case["expected"].norm(dim=1)).max() < 1e-5
+
+
+DECODED = [
+    (BF16, "int4-group128"),
+    (np.float16, "int4-group128"),
+    (np.float16, "int4-group32"),
+    (BF16, BF16),
+    ("int8-row", "int8-row"),
+    ("fp8-row", "fp8-tensor"),
+    ("fp8-group128", "int4-group128"),
+    (BF16, "fp8-group128"),
+    (BF16, "int8-row"),
+    (BF16, "mxfp4"),
+    (np.float16, "mxfp8"),
+    ("fp8-row", "nvfp4"),
+    ("mxfp8", "fp8-block128"),
+]
+
+
+@tiers.slow
+@pytest.mark.parametrize("chip", ["gfx1100", "gfx1200"])
+@pytest.mark.parametrize(
+    "kinds", DECODED, ids=lambda kinds: "-".join(getattr(x, "__name__", x) for x in kinds)
+)
+def test_rdnas_tiles_for_each_kind_of_operand(chip, kinds):
+    """K ends in the first half of a block, and the smallest tile splits it."""
+    binaries = []
+    for tokens, depth in ((5, 1056), (70, 288), (300, 288), (1030, 160)):
+        x, w = random_operands(*kinds, tokens, 140, depth)
+        if kinds == DECODED[0]:  # without offsets, it takes the large tile
+            w = tz.QuantizedTensor(w.data, w.scale, w.scheme)
+        is_packed = isinstance(kinds[1], str) and (chip == "gfx1100") == (DECODED.index(kinds) % 2 == 0)
+        with emulated(chip) as device, watched(device, binaries.append):
+            result = linear(x, w.packed() if is_packed else w, out_dtype=np.float32)
+        assert worst_row(result, x, w) < 1e-5, tokens
+    assert not any(each.resources.spilled_registers for each in binaries)

@@ -11,6 +11,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from terrazzo.formats.dtypes import DType, bfloat16, int8, int32, int64, uint8
+from terrazzo.ir.nodes import Block
 from terrazzo.ir.types import INDEX, Type
 from terrazzo.lang.core.builder import current, only_in
 from terrazzo.lang.core.control import check
@@ -27,12 +28,14 @@ from terrazzo.lang.ops.instructions import checked_number
 from terrazzo.lang.ops.maths import cdiv
 from terrazzo.lang.ops.memory import allocate_swizzled
 from terrazzo.lang.ops.tile_layouts import bits_of, offsets_of, weights_of
+from terrazzo.lang.ops.vectors import splat
 from terrazzo.lang.ops.views import Access, Tensor, byte_view, retype_pointer
 from terrazzo.layout import Layout, Swizzle, row_major
 
 MAX_STAGES = 8
 MAX_PADDED_ROW_BYTES, MAX_TILE_COPY_BYTES = 1024, 1 << 15
 _MAX_ROWS = 1 << 30
+_GROWTHS = (1, 2, 4)
 PADDINGS = (0, CHUNK_BYTES, 2 * CHUNK_BYTES)
 # Each buffer starts in the first bank, as its swizzle expects.
 _ALIGNMENT = 256
@@ -94,6 +97,24 @@ def _best_swizzle(banks: Banks, reads: tuple[_Read, ...], size: int) -> Swizzle:
     return min(candidates, key=lambda each: _conflicts(banks, reads, each), default=_PLAIN)
 
 
+@cache
+def _best_order(banks: Banks, swizzle: Swizzle, growth: int, wave_size: int) -> Swizzle:
+    """Deal chunks that grow out to a wave's lanes so that their writes, which leave gaps, conflict least."""
+    end = (wave_size * CHUNK_BYTES).bit_length() - 1
+    candidates = [_PLAIN] + [
+        Swizzle(bits, base, base - to)
+        for bits in (1, 2)
+        for base in range(_CHUNK_BITS, end)
+        for to in range(base + bits, end - bits + 1)
+    ]
+
+    def conflicts(order: Swizzle) -> int:
+        places = {lane: int(swizzle(order(lane * CHUNK_BYTES) * growth)) for lane in range(wave_size)}
+        return banks.conflicts(places, CHUNK_BYTES, True)
+
+    return min(candidates, key=conflicts)
+
+
 def _best_padding(target: Target, reads: tuple[_Read, ...], width: int) -> int:
     """Bytes to leave after each row of a row-major tile, for copies that cannot swizzle."""
 
@@ -110,7 +131,8 @@ class Feed(Record):
 
     By default they go from left to right, and with `axis=0` downwards. What lies outside the source is zero.
     `layout` is how a tile's row-major memory is read back, if not as `shape`.
-    `convert` is a @tz.function from a vector of 16 bytes to another, applied on the way.
+    `convert` is a @tz.function from a vector of 16 bytes to another, applied on the way. If it returns 32 or
+    64 bytes, they take the place of the 16: the tile that is read back has their dtype, and longer rows.
     `multicast` names an axis of the grid along which a cluster's workgroups all have the same source.
     """
 
@@ -154,7 +176,24 @@ def multicast_mask(axis: int | None) -> Any:
     return sum(1 << (n * steps[axis]) for n in range(sizes[axis])) << first
 
 
-def _check(feed: Feed) -> None:
+def _staged(feed: Feed) -> tuple[DType, int]:
+    """The dtype of a feed's tile in shared memory, and how many times its bytes grow on the way."""
+    dtype = feed.source.dtype
+    if feed.convert is None:
+        return dtype, 1
+    with current().inside(Block()):
+        result = feed.convert(splat(0, CHUNK_BYTES, uint8).bitcast(dtype))
+    is_vector = isinstance(result, Value) and result.type.is_vector
+    growth = len(result) * result.dtype.bits / (8 * CHUNK_BYTES) if is_vector else 0
+    if growth not in _GROWTHS:
+        raise CompileError(
+            f"convert returns {describe(result)}; it should return a vector of 16 bytes, or of 32 or 64"
+        )
+    return dtype if growth == 1 else result.dtype, int(growth)
+
+
+def _check(feed: Feed) -> tuple[DType, int]:
+    """Refuse a bad feed, or return what `_staged` says of it."""
     if not isinstance(feed, Feed):
         raise CompileError(f"expected a tz.Feed, not {describe(feed)}")
     shape, layout = checked_tile_shape(feed.shape), feed.layout
@@ -168,6 +207,8 @@ def _check(feed: Feed) -> None:
         raise CompileError(
             f"a feed's shape is {shape}; it should be (rows, columns), with rows of 16 bytes or more"
         )
+    dtype, growth = _staged(feed)
+    shape = shape[0], shape[1] * feed.source.dtype.itemsize * growth // dtype.itemsize
     is_matrix = isinstance(layout, Layout) and layout.is_static and layout.rank == 2
     if layout is not None and not (is_matrix and sorted(weights_of(layout)) == bits_of(prod(shape))):
         raise CompileError(
@@ -183,6 +224,7 @@ def _check(feed: Feed) -> None:
         "a feed's rows should start at multiples of 16 bytes and be multiples of 16 bytes long, "
         "and a tile should span under 1 GiB",
     )
+    return dtype, growth
 
 
 class Stage(NamedTuple):
@@ -195,6 +237,8 @@ class Stage(NamedTuple):
     # tile, by a map that distributes over XOR, and its offset in the buffer.
     source_of: Callable[[Any], Any] = _PLAIN
     place_of: Callable[[Any], Any] = _PLAIN
+    # A chunk becomes this many in the buffer. If several, `place_of` takes an offset in the grown tile.
+    growth: int = 1
 
     @property
     def chunks(self) -> int:
@@ -202,7 +246,7 @@ class Stage(NamedTuple):
 
     @property
     def size(self) -> int:
-        return -(-self.height * (self.width + self.padding) // _ALIGNMENT) * _ALIGNMENT
+        return -(-self.height * (self.width * self.growth + self.padding) // _ALIGNMENT) * _ALIGNMENT
 
 
 class FeedPlan(NamedTuple):
@@ -236,10 +280,12 @@ class PipelinePlan(NamedTuple):
         return f"({feeds}; {self.stages} stages by {self.atom}{options})"
 
 
-def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage, Layout, Swizzle | None]:
+def _lay_out(
+    feed: Feed, dtype: DType, growth: int, atom: CopyAtom | None, is_uniform: bool
+) -> tuple[Stage, Layout, Swizzle | None]:
     """Plan a feed's buffer, and the layout and swizzle of the view that reads it."""
-    target, dtype, (rows, columns) = current().target, feed.source.dtype, feed.shape
-    layout, width = feed.layout or row_major(rows, columns), columns * dtype.itemsize
+    target, rows, width = current().target, feed.shape[0], feed.shape[1] * feed.source.dtype.itemsize
+    layout = feed.layout or row_major(rows, width * growth // dtype.itemsize)
     # A tile too small to give every thread or wave a part gets more rows, of zeros.
     if atom is not None and atom.kind == "tile":
         if width > MAX_TILE_COPY_BYTES:
@@ -255,10 +301,14 @@ def _lay_out(feed: Feed, atom: CopyAtom | None, is_uniform: bool) -> tuple[Stage
         swizzle = row_swizzle(width)  # those atoms need it, and it suits the wave's matrix loads too
     elif target.banks is not None:
         swizzle = _best_swizzle(
-            target.banks, _reads(target, layout, dtype, feed.axis, is_uniform), rows * width
+            target.banks, _reads(target, layout, dtype, feed.axis, is_uniform), rows * width * growth
         )
     in_elements = replace(swizzle, base=swizzle.base - len(bits_of(dtype.itemsize))) if swizzle.bits else None
-    return Stage(max(rows, target.threads * CHUNK_BYTES // width), width, 0, swizzle), layout, in_elements
+    height = max(rows, target.threads * CHUNK_BYTES // width)
+    if growth == 1:
+        return Stage(height, width, 0, swizzle), layout, in_elements
+    order = _PLAIN if target.banks is None else _best_order(target.banks, swizzle, growth, target.wave_size)
+    return Stage(height, width, 0, order, swizzle, growth), layout, in_elements
 
 
 def _choose_atom(feeds: Sequence[Feed], stages: int, atom: Any) -> CopyAtom | None:
@@ -295,15 +345,14 @@ class Pipeline:
         if atom is None or not atom.is_asynchronous:
             stages = min(stages, 2 if atom else 1)
         plans, operands, self._views = [], [], []
-        for feed in feeds:
-            _check(feed)
-        is_uniform = len({feed.source.dtype.itemsize for feed in feeds}) == 1
-        for feed in feeds:
-            stage, layout, swizzle = _lay_out(feed, atom, is_uniform)
+        staged = [_check(feed) for feed in feeds]
+        is_uniform = len({dtype.itemsize for dtype, _ in staged}) == 1
+        for feed, (dtype, growth) in zip(feeds, staged, strict=True):
+            stage, layout, swizzle = _lay_out(feed, dtype, growth, atom, is_uniform)
             source = feed.source
             plans.append(FeedPlan(stage, feed.shape[0], feed.axis, feed.convert, feed.multicast))
             operands += [source.pointer, *(coerce(n, INDEX) for n in (*source.shape, source.modes[0].stride))]
-            self._views.append((source.dtype, layout, Access(swizzle)))
+            self._views.append((dtype, layout, Access(swizzle)))
         steps = [cdiv(each.source.shape[each.axis], each.shape[each.axis]) for each in feeds if backwards]
         for other in steps[1:]:
             problem = "feeds of ", steps[0], " and ", other, " tiles cannot run backwards"

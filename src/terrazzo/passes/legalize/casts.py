@@ -39,9 +39,9 @@ def expand_cast(op: Op) -> Any:
         lanes = atom.result[1]
         return concat(*(atom(x[start : start + lanes]) for start in range(0, len(x), lanes)))
     if _is_narrow(x.dtype) or _is_narrow(dtype):
-        # FP8 is exact in bfloat16, so there is nothing to round, unless a GPU's instruction also packs.
+        # Bytes are exact in bfloat16, so there is nothing to round, unless a GPU's instruction also packs.
         packs = target.is_gpu and target.conversion_atom(float32, bfloat16, x.type.size)
-        if x.dtype.is_float and x.dtype.bits == 8 and dtype is bfloat16 and not packs:
+        if x.dtype.bits == 8 and dtype is bfloat16 and not packs:
             return (x.to(float32).bitcast(int32) >> 16).to(int16).bitcast(dtype)
         if dtype is float32 and target.conversion_atom(x.dtype, float16, x.type.size):
             return x.to(float16).to(dtype)

@@ -35,7 +35,12 @@ def _turns(stage: Stage) -> range:
 
 
 def chunk_places(stage: Stage, thread: Any) -> list[Any]:
-    """Trace the byte offsets in the buffer of the 16-byte chunks that a thread copies."""
+    """Trace the byte offsets in the buffer of the 16-byte chunks that a thread writes."""
+    if stage.growth > 1:
+        first = stage.source_of(thread * CHUNK_BYTES) * stage.growth
+        pieces = [stage.place_of(first + piece * CHUNK_BYTES) for piece in range(stage.growth)]
+        starts = [turn * stage.growth for turn in _turns(stage)]
+        return [(piece ^ (stage.place_of(start) ^ start)) + start for start in starts for piece in pieces]
     own = stage.place_of(thread * CHUNK_BYTES)
     return [own + stage.place_of(turn) for turn in _turns(stage)]
 

@@ -12,8 +12,7 @@ from terrazzo.lang.core.arithmetic import where
 from terrazzo.lang.core.builder import current
 from terrazzo.lang.core.control import branch, count_up
 from terrazzo.lang.core.promotion import cast, coerce
-from terrazzo.lang.core.values import Value, describe, perform
-from terrazzo.lang.errors import CompileError
+from terrazzo.lang.core.values import Value, perform
 from terrazzo.lang.hardware.atoms import CHUNK_BYTES, CopyAtom
 from terrazzo.lang.hardware.warpgroups import SWIZZLE_ALIGNMENT
 from terrazzo.lang.ops.grid import (
@@ -78,16 +77,8 @@ class _Channel:
         return source._replace(width=width, multicast=multicast_mask(self.plan.multicast))
 
     def _converted(self, chunk: Any) -> Any:
-        if self.plan.convert is None:
-            return chunk
-        result = self.plan.convert(chunk.bitcast(self.pointer.dtype))
-        is_vector = isinstance(result, Value) and result.type.is_vector
-        if not is_vector or len(result) * result.dtype.bits != 8 * CHUNK_BYTES:
-            raise CompileError(
-                f"convert returns {describe(result)}; it should return a vector of 16 bytes",
-                current().location,
-            )
-        return result.bitcast(uint8)
+        convert = self.plan.convert
+        return chunk if convert is None else convert(chunk.bitcast(self.pointer.dtype)).bitcast(uint8)
 
     def fetch(self, step: _Step, buffer: Tensor) -> None:
         """Start to copy a tile: into the buffer, or else into registers, for `deposit`."""
@@ -101,8 +92,11 @@ class _Channel:
                 self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*operands)
 
     def deposit(self, buffer: Tensor) -> None:
-        for turn, place in enumerate(chunk_places(self.stage, thread_id())):
-            chunk = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
+        for number, place in enumerate(chunk_places(self.stage, thread_id())):
+            turn, piece = divmod(number, self.stage.growth)
+            if not piece:
+                grown = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
+            chunk = grown[piece * CHUNK_BYTES :][:CHUNK_BYTES] if self.stage.growth > 1 else grown
             perform("store", buffer.shifted(place).pointer, chunk, align=CHUNK_BYTES)
 
     def _copy_plainly(self, source: Source, buffer: Tensor) -> None:
@@ -114,9 +108,8 @@ class _Channel:
             line = Tensor(
                 source.start.shifted(row * source.stride).pointer, Layout((cast(width, int64),), (1,))
             )
-            buffer[lanes(number * CHUNK_BYTES, CHUNK_BYTES)] = self._converted(
-                line[lanes(column, CHUNK_BYTES)]
-            )
+            grown = self._converted(line[lanes(column, CHUNK_BYTES)])
+            buffer[lanes(number * len(grown), len(grown))] = grown
 
         count_up(self.stage.chunks, copy)
 

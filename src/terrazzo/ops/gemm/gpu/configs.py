@@ -28,6 +28,8 @@ class Config(NamedTuple):
     k_blocks: int = 1
     # The chip deals workgroups out to this many dies, each with an L2 cache. Neighbouring tiles go to one.
     dies: int = 1
+    # The K of a stage. Less than a K block serves only operands whose scales do not vary with K.
+    block_k: int = BLOCK_K
 
 
 # For a chip that has no row below. These fit 64 KiB of shared memory, and waves of 32 or 64.
@@ -36,6 +38,7 @@ DEFAULT = (
     Config(256, 64, 128, 256, 1, 64),
     Config(None, 128, 128, 256, 1),
 )
+_RDNA_UNITS = {"gfx1100": 48, "gfx1151": 20, "gfx1200": 16, "gfx1201": 32}
 # For 8-bit operands, from the smallest M up. A chip has at least three, and the last has no `max_m`.
 CONFIGS: dict[str, tuple[Config, ...]] = {
     "gfx942": (
@@ -49,7 +52,7 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(2048, 128, 128, 256, 2),
         Config(None, 256, 256, 512, 2),
     ),
-    **dict.fromkeys(("gfx1100", "gfx1151", "gfx1200", "gfx1201"), DEFAULT),
+    **dict.fromkeys(_RDNA_UNITS, DEFAULT),
     "gfx1250": (
         Config(16, 16, 128, 128, 4, 1024),
         Config(512, 64, 128, 128, 4, 512),
@@ -81,6 +84,23 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(None, 128, 64, 256, 3),
     ),
 }
+# For 16-bit MMAs, on the chips that decode each code once, on its way into shared memory. Their waves would
+# each decode what they read, and on RDNA 3 both halves of a wave, on the units that also multiply.
+DECODING = {
+    chip: (
+        Config(16, 16, 128, 256, 1, 2 * units),
+        Config(256, 64, 128, 256, 1, units),
+        Config(None, 128, 128, 256, 1),
+    )
+    for chip, units in _RDNA_UNITS.items()
+}
+# For sums that are never promoted with scales, which leaves registers for a larger tile, above an M of
+# `_LARGE_M`. By the chip, and the bytes of an MMA's input. RDNA 4's 8-bit epilogue would spill.
+UNSCALED = {
+    **{(chip, 2): Config(None, 256, 128, 256, 1, block_k=64) for chip in _RDNA_UNITS},
+    **{(chip, 1): Config(None, 256, 128, 256, 1) for chip in ("gfx1100", "gfx1151")},
+}
+_LARGE_M = 1024
 
 
 class BlockScaled(NamedTuple):
@@ -182,14 +202,37 @@ def _shrink(config: Config, x: Matrix, w: Matrix, mma_bytes: int) -> Config:
 
 
 @tz.function
+def decodes_once(x: Matrix, w: Matrix, mma_bytes: int) -> bool:
+    """Whether codes are decoded on their way into shared memory. All scales then apply to sums."""
+    has_few_scales = not x.has_fine_scales() and (x.scale_block()[1] is None or not w.has_fine_scales())
+    return mma_bytes == 2 and tz.target().name in DECODING and has_few_scales
+
+
+@tz.function
+def is_transposed(x: Matrix, w: Matrix, mma_bytes: int) -> bool:
+    """Whether the mainloop computes `w @ x.T`, of which a lane has few rows, and so few of w's scales."""
+    height, width = w.scale_block()
+    return height == 1 and width is not None and x.scale_block()[1] is None and decodes_once(x, w, mma_bytes)
+
+
+@tz.function
 def fitted_configs(x: Matrix, w: Matrix, mma_bytes: int) -> tuple[Config, ...]:
     """The target's configurations, fitted to the operands and to MMA inputs of `mma_bytes`."""
     configs = CONFIGS.get(tz.target().name, DEFAULT)
-    if mma_bytes > 1:
+    if decodes_once(x, w, mma_bytes):
+        configs = DECODING[tz.target().name]
+    elif mma_bytes > 1:
         configs = tuple(_shrink(each, x, w, mma_bytes) for each in (*configs[:2], configs[-1]))
+    large = UNSCALED.get((tz.target().name, mma_bytes))
+    if large is not None and x.scale_block()[1] is w.scale_block()[1] is None:
+        return *configs[:-1], Config(_LARGE_M, *configs[-1][1:]), large
     # A scale for each row of w in each K block takes registers that the largest tiles need.
-    if w.scale_block() == (1, BLOCK_K):
-        return configs[0], Config(None, configs[1].block_m, configs[1].block_n, 256, *configs[1][4:])
+    transposes = is_transposed(x, w, mma_bytes)
+    if (w.has_offset() or w.has_fine_scales()) if transposes else w.scale_block() == (1, BLOCK_K):
+        _, block_m, block_n, _, *rest = configs[1]
+        if w.has_offset() and decodes_once(x, w, mma_bytes):  # and so does the offsets' product
+            block_n //= 2 if transposes else 4
+        return configs[0], Config(None, block_m, block_n, 256, *rest)
     return configs
 
 

@@ -3,8 +3,15 @@
 from typing import Any, NamedTuple, TypeAlias
 
 import terrazzo as tz
-from terrazzo.ops.decoders import code_values
-from terrazzo.ops.gemm.gpu.configs import BLOCK_SCALED, BlockScaled, Config, fitted_configs
+from terrazzo.ops.decoders import ChunkDecoder, code_values
+from terrazzo.ops.gemm.gpu.configs import (
+    BLOCK_SCALED,
+    BlockScaled,
+    Config,
+    decodes_once,
+    fitted_configs,
+    is_transposed,
+)
 from terrazzo.ops.gemm.operands import BLOCK_K, Matrix, Scale
 from terrazzo.ops.packing import SQUARE
 
@@ -51,8 +58,12 @@ def mma_dtype(x: Matrix, w: Matrix) -> tz.DType:
         has_fnuz_atom = tz.target().matrix_atom(tz.float8_e4m3fnuz).operand_dtype is tz.float8_e4m3fnuz
         if has_fnuz_atom and x.element() in _FP8 and w.element() in _FP8:
             return tz.float8_e4m3fnuz
+        if x.element() is w.element() is tz.float8_e4m3fn and decodes_once(x, w, 2):
+            return tz.target().matrix_atom(x.element()).operand_dtype
         if (x.is_rowwise_int8() and w.is_rowwise_int8()) or x.element() is w.element() is tz.float8_e4m3fn:
             return x.element()
+    elif decodes_once(x, w, 2):
+        return exact_dtypes(x)[0]
     return (*[dtype for dtype in exact_dtypes(x) if dtype in exact_dtypes(w)], tz.float32)[0]
 
 
@@ -72,7 +83,7 @@ def configs_for(x: Matrix, w: Matrix, precision: str = "exact") -> tuple[Config,
     """The target's configurations for these operands, from the smallest M up."""
     dtype = mma_dtype(x, w)
     fitted = fitted_configs(x, w, dtype.itemsize)
-    return tuple(Config(*each[:7], precision if dtype in _FP8 else "exact") for each in fitted)
+    return tuple(Config(*each[:7], precision if dtype in _FP8 else "exact", *each[8:]) for each in fitted)
 
 
 @tz.function
@@ -117,21 +128,27 @@ class OperandTile(NamedTuple):
     size: int
     is_aligned: bool
     k_run: int = 0
+    # Whether its feed decodes the codes, so that a stage holds the MMA's inputs.
+    is_decoded: bool = False
 
     @tz.function
     def feed(
-        self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int, step: int = 1
+        self, first_block: tz.Index, end_block: tz.Index, dtype: tz.DType, multicast: int, stage_k: int
     ) -> tz.Feed:
-        """Describe the copies of these rows into shared memory, for a range of K blocks, `step` at a time."""
-        width, panel, layout = BLOCK_K // self.matrix.codes_per_element(), 1, None
+        """Describe the copies of these rows into shared memory, for a range of K blocks, by `stage_k`."""
+        codes, panel, layout = self.matrix.codes_per_element(), 1, None
+        width, columns = BLOCK_K // codes, stage_k // codes
         if self.matrix.packing is not None:
-            panel, shape = SQUARE, ((SQUARE, self.size // SQUARE), (SQUARE, step * width // SQUARE))
-            layout = tz.Layout(shape, ((SQUARE, SQUARE * step * width), (1, SQUARE * SQUARE)))
+            run, squares = SQUARE * (codes if self.is_decoded else 1), columns // SQUARE
+            panel, shape = SQUARE, ((SQUARE, self.size // SQUARE), (run, squares))
+            layout = tz.Layout(shape, ((run, SQUARE * run * squares), (1, SQUARE * run)))
         source = self.matrix.data[
             self.first // panel :, first_block * panel * width : end_block * panel * width
         ]
-        convert = to_fnuz if needs_fnuz(self.matrix, dtype) else None
-        return tz.Feed(source, (self.size // panel, panel * step * width), layout, convert, multicast)
+        convert: Any = to_fnuz if needs_fnuz(self.matrix, dtype) else None
+        if self.is_decoded:
+            convert = ChunkDecoder(self.matrix.element(), dtype).decode
+        return tz.Feed(source, (self.size // panel, panel * columns), layout, convert, multicast)
 
     @tz.function
     def _load_column(self, table: tz.Tensor, column: tz.Index) -> tz.Tile:
@@ -201,7 +218,7 @@ class OperandTile(NamedTuple):
     @tz.function
     def sum_width(self, dtype: tz.DType) -> int:
         """How much of K one product may span: a group, if 16-bit values cannot hold its scale."""
-        is_apart = dtype.bits == 16 and dtype not in exact_dtypes(self.matrix)
+        is_apart = self.is_decoded or (dtype.bits == 16 and dtype not in exact_dtypes(self.matrix))
         return self.matrix.group_size() if is_apart else BLOCK_K
 
     @tz.function
@@ -222,11 +239,13 @@ class OperandTile(NamedTuple):
         if self.sum_width(dtype) < BLOCK_K:  # the part is one group
             scales, offsets = [None if each is None else each[:, k // width] for each in block_scales]
             is_fine = False
-        codes = self.matrix.codes_per_element()
+        codes = 1 if self.is_decoded else self.matrix.codes_per_element()
         index = tz.span(0, self.size), tz.span(k // codes, size // codes)
         if dtype.bits == 8:
             tile, decoder = stage.view(dtype)[index], _scaled_decoder(dtype)
             tile = tile if decoder is None else decoder(tile)
+        elif self.is_decoded:
+            tile = stage[index]
         else:
             tile = self.decode(stage[index], scales if is_fine else None, dtype)
         if offsets is None:
@@ -326,13 +345,16 @@ def mainloop(
     Both operands have been through `align_rows`. `is_aligned` says that `n0` is a multiple of `block_n`.
     """
     first, end = k_blocks or (0, tz.cdiv(x.K, BLOCK_K))
-    a, b = OperandTile(x, m0, config.block_m, False), OperandTile(w, n0, config.block_n, is_aligned)
     dtype = mma_dtype(x, w)
+    decodes = [each.data.dtype is not dtype and decodes_once(x, w, dtype.itemsize) for each in (x, w)]
+    a = OperandTile(x, m0, config.block_m, False, is_decoded=decodes[0])
+    b = OperandTile(w, n0, config.block_n, is_aligned, is_decoded=decodes[1])
     blocks = _table_blocks(a, b, config)
     step = config.k_blocks if blocks else 1
-    feeds = a.feed(first, end, dtype, 1, step), b.feed(first, end, dtype, 0, step)
+    feeds = [each.feed(first, end, dtype, axis, step * config.block_k) for each, axis in ((a, 1), (b, 0))]
     pipeline = tz.Pipeline(*feeds, stages=config.stages, backwards=True)
-    acc = tz.zeros((config.block_m, config.block_n), tz.int32 if dtype is tz.int8 else tz.float32)
+    order = -1 if is_transposed(x, w, dtype.itemsize) else 1
+    acc = tz.zeros((config.block_m, config.block_n)[::order], tz.int32 if dtype is tz.int8 else tz.float32)
     lowest, k_block = (end * 0 + first).to(tz.int32), (end - 1).to(tz.int32)
     if blocks:
         tables = [_allocate_table(blocks, each.scale_rows()) for each in (a, b)]
@@ -352,6 +374,11 @@ def mainloop(
                     sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
                     acc = multiply_block(acc, *sides, dtype, BLOCK_K, config.precision, at)
                 k_block -= step
+    elif config.block_k < BLOCK_K:
+        along = tz.span(0, config.block_k)
+        for _ in range(tz.cdiv(min(end * BLOCK_K, x.K) - first * BLOCK_K, config.block_k).to(tz.int32)):
+            a_stage, b_stage = pipeline.next()
+            acc = tz.dot(a_stage[tz.span(0, a.size), along], b_stage[tz.span(0, b.size), along].T, acc)
     elif first < end:
         a_scales, b_scales = _fold_scales(a.load_scales(k_block), b.load_scales(k_block))
         while k_block >= lowest:
@@ -361,6 +388,8 @@ def mainloop(
             next_block: Any = max(k_block, 0)
             next_scales = [each.load_scales(next_block.to(tz.uint32)) for each in (a, b)]
             sides = (a, a_stage, a_scales), (b, b_stage, b_scales)
-            acc = multiply_block(acc, *sides, dtype, k_left, config.precision)
+            left, right = sides[::order]
+            acc = multiply_block(acc, left, right, dtype, k_left, config.precision)
             a_scales, b_scales = _fold_scales(*next_scales)
+    acc = acc if order == 1 else acc.T
     return acc * a.epilogue_scales(dtype)[:, None] * b.epilogue_scales(dtype)
