@@ -20,7 +20,7 @@ from terrazzo.verify.emulation.native import rows
 from terrazzo.verify.nvidia import tensor_maps
 from terrazzo.verify.nvidia.dispatch import Shape, load_image, parameter_sizes
 from terrazzo.verify.nvidia.faults import describe_fault
-from terrazzo.verify.nvidia.native import interpreter, matrix, state
+from terrazzo.verify.nvidia.native import interpreter, matrix, panels, state
 from terrazzo.verify.nvidia.native.state import GRANULE, LANES
 from terrazzo.verify.nvidia.translation import Translation, load_kernel
 
@@ -78,6 +78,7 @@ class _Launch:
             "regions": regions,
             "clusters": np.array([0, clusters], np.int64),
             "heads": np.zeros(granules, np.int32),
+            "noted_lanes": np.zeros(granules * GRANULE, np.uint8),
             "cells": aligned_zeros(cells * state.CELL_WORDS * 4).view(np.int32).reshape(cells, -1),
             "pool": np.zeros(state.POOL_WORDS, np.int64),
             "published": np.zeros((publishers, self.streams), np.int32),
@@ -113,8 +114,11 @@ class _Machine(Resident):
             "saved": np.zeros(state.MAX_OUTPUTS * LANES, np.uint32),
             "places": np.zeros(LANES, np.int64),
             "granules": np.zeros(LANES, np.int64),
+            "chunks": np.zeros(LANES * state.BLOCK_CHUNKS, np.int32),
+            "transitions": np.zeros((LANES * state.BLOCK_CHUNKS, state.TRANSITION_WORDS), np.int64),
+            "recent": np.zeros(1 << state.TRANSITION_BITS, np.int64),
             "matrices": aligned_zeros(8 * matrix.MATRIX_WORDS).view(np.float64),
-            "panels": aligned_zeros(4 * matrix.PANEL_WORDS).view(np.int32),
+            "panels": aligned_zeros(4 * panels.WORDS).view(np.int32),
         }
         self.status, self.nbytes = own["status"], sum(array.nbytes for array in own.values())
         self.arrays, origin = launch.arrays | own, launch.image.ctypes.data

@@ -249,9 +249,8 @@ class Operands:
         """Takes `.sync.aligned`, and waits for all 32 lanes."""
         self.need("sync")
         self.need("aligned")
-        self.converge(-1)
         message = "the instruction needs all 32 lanes, and lane {} has exited or was never launched"
-        self.steps.fail_if(~self.active, "divergence", message, self.steps.lane)
+        self.steps.do(control.converge_warp, self.steps.fault("divergence", message))
 
 
 def _literal(operand: int | Float, type: str) -> int:

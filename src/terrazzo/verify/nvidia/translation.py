@@ -87,8 +87,11 @@ def _commit(op: Operands, first_word: int) -> None:
     values = [
         op.steps.join(value) if value.row in rows[:at] else value for at, (_, value) in enumerate(op.writes)
     ]
-    for row, value in zip(rows, values, strict=True):
-        op.steps.apply("copy", "u32", value, out=row)
+    if len(rows) == 1:
+        op.steps.apply("copy", "u32", values[0], out=rows[0])
+    else:
+        pairs = tuple(each for row, value in zip(rows, values, strict=True) for each in (row, value.row))
+        op.steps.do(interpreter.copy_rows, op.storage.table_of(pairs), len(rows))
 
 
 def _translate(storage: Storage, function: Function, instruction: Instruction) -> tuple[Operands, int]:

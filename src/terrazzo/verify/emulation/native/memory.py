@@ -12,6 +12,7 @@ from terrazzo.verify.emulation.native.rows import (
     Wave,
     fail,
     read,
+    transposed,
     word,
     write,
 )
@@ -68,6 +69,11 @@ def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Scalar) -> None:
     for first in range(0, wave.lanes, CHUNK):
         if tz.all(read(wave, counts, first, tz.int32) >= 4 * rows.to(tz.int32)):
             places = [wave.places[first + each] for each in range(CHUNK)]
+            if rows == 4:
+                quads = [wave.memory[tz.lanes(place, 16)].bitcast(tz.uint32) for place in places]
+                for at, chunk in enumerate(transposed(quads)):
+                    write(wave, out + at, first, chunk)
+                continue
             for row in range(rows):
                 words = [wave.memory[tz.lanes(place + 4 * row, 4)].bitcast(tz.uint32)[0] for place in places]
                 write(wave, out + row, first, tz.vector(words))
@@ -87,6 +93,10 @@ def load(wave: Wave, out: tz.Index, counts: tz.Index, rows: tz.Scalar) -> None:
 
 @tz.function
 def store_lane(wave: Wave, data: tz.Index, count: tz.Index, lane: tz.Index) -> None:
+    if count == 16:
+        words = tz.vector([wave.file[(data + at) * wave.row + lane] for at in range(4)])
+        wave.memory[tz.lanes(wave.places[lane], 16)] = words.bitcast(tz.uint8)
+        return
     for start in range(0, count, 4):
         place = wave.places[lane] + start
         value = wave.file[tz.lanes((data + (start >> 2)) * wave.row + lane, 1)].bitcast(tz.uint8)

@@ -80,6 +80,16 @@ def write(wave: Wave, row: tz.Index, lane: tz.Index, values: tz.Vector) -> None:
 
 
 @tz.function
+def transposed(quads: list[tz.Vector]) -> list[tz.Vector]:
+    """Turns four words for each lane of a chunk into four chunks."""
+    pairs = [tz.permute(quads[at], list(range(CHUNK)), quads[at + 4]) for at in range(4)]
+    picks = [[at, at + 8, at + 1, at + 9, at + 4, at + 12, at + 5, at + 13] for at in (0, 2)]
+    mixed = [[tz.permute(pairs[at], pick, pairs[at + 1]) for at in (0, 2)] for pick in picks]
+    picks = [[at, at + 1, at + 8, at + 9, at + 4, at + 5, at + 12, at + 13] for at in (0, 2)]
+    return [tz.permute(low, pick, high) for low, high in mixed for pick in picks]
+
+
+@tz.function
 def fill(wave: Wave, row: tz.Index, value: Any) -> None:
     for lane in range(0, wave.lanes, CHUNK):
         write(wave, row, lane, tz.splat(value.to(tz.uint32), CHUNK))

@@ -5,7 +5,7 @@ Lanes that cannot go on, or that are polling, wait for the warp's next turn, so 
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.crosslane import bits_of_mask, lane_bits
-from terrazzo.verify.emulation.native.rows import CHUNK, NEXT_PC, NEXT_STEP, PC, read, word, write
+from terrazzo.verify.emulation.native.rows import CHUNK, NEXT_PC, NEXT_STEP, PC, fail, read, word, write
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import GROUP, LIVE, MASK, PCS, WAITING, Warp
 
@@ -110,6 +110,21 @@ def converge(warp: Warp, members: tz.Index) -> None:
         retry(warp)
     else:
         ordering.tick(warp)
+
+
+@tz.function
+def converge_warp(warp: Warp, fault: tz.Index) -> None:
+    """Waits until all 32 lanes execute this instruction together. The fault names one that never can."""
+    lanes = warp.record[MASK]
+    if lanes != warp.record[LIVE]:
+        retry(warp)
+    elif lanes == state.ALL_LANES:
+        ordering.tick(warp)
+    else:
+        missing = 0
+        while lanes >> (missing & 31) & 1:
+            missing += 1
+        fail(warp, fault, missing)
 
 
 @tz.function

@@ -7,11 +7,13 @@ from terrazzo.verify.emulation.native.rows import CHUNK, FUEL, NEXT_PC, NEXT_STE
 from terrazzo.verify.emulation.native.stepping import COMMON_STEPS, argument_counts, take_step
 from terrazzo.verify.nvidia.native import (
     barriers,
+    blocks,
     control,
     matrix,
     mbarriers,
     memory,
     ordering,
+    panels,
     races,
     resources,
     state,
@@ -26,6 +28,14 @@ def _quotient(a: tz.Vector, b: tz.Vector) -> tz.Vector:
     return a // tz.maximum(b, 1)
 
 
+@tz.function
+def copy_rows(warp: Warp, pairs: tz.Index, count: tz.Index) -> None:
+    """Takes a table with each row to write, followed by the row to read."""
+    for at in range(pairs, pairs + 2 * count, 2):
+        to, source = [tz.lanes(warp.tables[at + each].to(tz.int64) * LANES, LANES) for each in (0, 1)]
+        warp.file[to] = warp.file[source]
+
+
 STEPS = (
     *COMMON_STEPS,
     *lanewise_steps(
@@ -35,11 +45,14 @@ STEPS = (
         ("to_u64", conversion(tz.uint64), "f64", "T u64"),
     ),
     *(control.branch, control.branch_each, control.poll, control.converge, control.meet),
+    *(control.converge_warp, copy_rows),
     *(barriers.arrive, barriers.count_votes, barriers.exit_lanes),
     *(ordering.commit, ordering.retire, ordering.mark_pending),
     *(ordering.acquire_memory, ordering.release_memory),
     *(memory.locate, races.track_lanes),
-    *(matrix.unpack, matrix.pack, matrix.accumulate),
+    *(blocks.locate_blocks, races.track_blocks, blocks.copy_blocks, blocks.load_blocks, blocks.load_quads),
+    *(panels.unpack_registers, panels.unpack_blocks, panels.put),
+    *(panels.unpack_addend, matrix.accumulate, panels.pack_result),
     *(ordering.tick, ordering.fence_proxy),
     *(mbarriers.initialize, mbarriers.update, mbarriers.land_on, mbarriers.test),
     *(resources.arrive_at_cluster, resources.wait_for_cluster, resources.set_registers),

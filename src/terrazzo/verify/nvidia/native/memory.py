@@ -1,7 +1,7 @@
 """Resolves addresses of every state space to places in the host's memory, within bounds."""
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.memory import find_region
+from terrazzo.verify.emulation.native.memory import END, START, find_region, search_regions
 from terrazzo.verify.emulation.native.rows import CHUNK, PC, fail, read, word
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import GRANULE, RANK_SHIFT, UNTRACKED, Warp
@@ -61,6 +61,40 @@ def _locate_own(
 
 
 @tz.function
+def _locate_in_one_region(
+    warp: Warp, addresses: tz.Index, counts: tz.Index, alignment: tz.Scalar, writes: tz.Index
+) -> tz.Scalar | bool:
+    """Resolves all lanes at once to the first one's global region. Returns whether all lie there."""
+    first = 0
+    while first < warp.lanes - 1 and word(warp, counts, first) == 0:
+        first += 1
+    found = search_regions(
+        warp, word(warp, addresses, first) | word(warp, addresses + 1, first) << 32, 1, writes, 0
+    )
+    if found < 0:
+        return False
+    region = warp.regions[found]
+    start, end, granule, is_tracked = (
+        region[START],
+        region[END],
+        region[state.FIRST_GRANULE],
+        region[state.IS_TRACKED],
+    )
+    for lane in range(0, warp.lanes, CHUNK):
+        address, count = (
+            read(warp, addresses, lane, tz.int64),
+            read(warp, counts, lane, tz.int32).to(tz.int64),
+        )
+        is_wrong = (address < start) | (address > end - count) | (address & alignment - 1 != 0)
+        if tz.any(is_wrong & (count != 0)):
+            return False
+        warp.places[tz.lanes(lane, CHUNK)] = address - warp.facts.origin
+        granules = granule + (address.bitcast(tz.uint64) // GRANULE).bitcast(tz.int64)
+        warp.machine.granules[tz.lanes(lane, CHUNK)] = tz.where(is_tracked != 0, granules, UNTRACKED)
+    return True
+
+
+@tz.function
 def locate(
     warp: Warp,
     addresses: tz.Index,
@@ -73,6 +107,9 @@ def locate(
     """Resolves each lane's access. Shared and local addresses take one row, and the others two."""
     is_shared = (space == state.SHARED) | (space == state.CLUSTER_SHARED) | (space == state.TENSOR)
     if is_shared and _locate_own(warp, addresses, counts, alignment, space):
+        return
+    is_global = (space == state.GLOBAL) | (space == state.GENERIC)
+    if is_global and _locate_in_one_region(warp, addresses, counts, alignment, writes):
         return
     for lane in range(warp.lanes):
         count = word(warp, counts, lane)

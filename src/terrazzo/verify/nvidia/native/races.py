@@ -1,17 +1,19 @@
 """Finds races, in shared and global memory. Each granule lists the accesses that a later one may race with.
 
 An access drops the bytes of the earlier ones that it makes redundant, so a list stays about as long as the
-number of warps that share the granule. A list never changes, so the granules of a tile that only TMA and
-the matrix units touch can share one, and an access to them all is checked once.
+number of warps that share the granule. A list never changes, so granules with the same past share one, and an
+instruction's access to them all is checked once. For that, a cell names a lane only if it has to: which lane
+touched a byte is noted beside the byte, and matters only until that warp's next `.sync`.
 """
 
 from typing import NamedTuple
 
 import terrazzo as tz
 from terrazzo.verify.emulation.native.memory import store_lane
-from terrazzo.verify.emulation.native.rows import PC, RACE, fail, word
+from terrazzo.verify.emulation.native.rows import CHUNK, PC, RACE, fail, word
 from terrazzo.verify.nvidia.native import ordering, state
 from terrazzo.verify.nvidia.native.state import (
+    ASKED,
     BYTES,
     CELL_CLUSTER,
     CELL_COUNT,
@@ -19,17 +21,22 @@ from terrazzo.verify.nvidia.native.state import (
     GRANULE,
     KIND,
     LANE,
-    LAST_STAMP,
+    NEW,
+    NOTED,
+    OLD,
     OWNERS,
     SEVERAL_LANES,
-    STAMP,
     STREAM,
     STRONG,
-    SUCCESSOR,
     TIME,
+    USES,
     WRITES,
     Warp,
 )
+
+_ALL_BYTES = (1 << GRANULE) - 1
+_UNIQUE = -1  # In place of the bytes ASKED about: the outcome depends on the data, or on the lane's number.
+_GOLDEN = 0x9E3779B1
 
 
 class Access(NamedTuple):
@@ -46,16 +53,45 @@ class Access(NamedTuple):
 
 
 @tz.function
+def _offset(warp: Warp, access: Access) -> tz.Index:
+    return (access.place + warp.facts.origin) & (GRANULE - 1)
+
+
+@tz.function
 def _is_ordered(warp: Warp, cell: tz.Tensor, access: Access) -> tz.Scalar | bool:
+    """Whether a cell's access is over for every lane of the warp."""
     stream = cell[STREAM].to(tz.int64)
     if cell[CELL_CLUSTER] == warp.status[state.RUNNING_CLUSTER]:
-        is_own = (stream == ordering.stream_of(warp, state.THREAD)) & (cell[LANE] == access.lane)
-        is_own |= (stream == ordering.stream_of(warp, state.MATRIX)) & (stream == access.stream)
-        return is_own | (cell[TIME] <= warp.clock[stream])
+        is_in_order = (stream == ordering.stream_of(warp, state.MATRIX)) & (stream == access.stream)
+        return is_in_order | (cell[TIME] <= warp.clock[stream])
     published = ordering.published_by(warp, cell[CELL_CLUSTER].to(tz.int64))
     # The atomic that carries a release comes after it, and is observed by the one that acquires.
     is_released = (cell[TIME] <= published[stream]) | (cell[KIND] & STRONG != 0)
     return is_released & (warp.clock[state.ACQUIRED] == state.WIDE_SCOPE)
+
+
+@tz.function
+def _needs_notes(warp: Warp, cell: tz.Tensor) -> tz.Scalar | bool:
+    """Whether a cell's warp may yet ask which of its lanes are noted. Another cluster's always may."""
+    if cell[LANE] != NOTED or cell[CELL_CLUSTER] != warp.status[state.RUNNING_CLUSTER]:
+        return cell[LANE] == NOTED
+    stream = cell[STREAM].to(tz.int64)
+    return cell[TIME] > warp.machine.clocks[(stream - state.FIRST_STREAM) // state.QUEUES, stream]
+
+
+@tz.function
+def _noted_bytes(warp: Warp, access: Access) -> tz.Index:
+    """A bit for each byte of the granule for which the access's lane is noted."""
+    noted = warp.machine.noted_lanes[tz.lanes(access.granule * GRANULE, GRANULE)].to(tz.int32)
+    bits = tz.vector([1 << at for at in range(GRANULE)], tz.int32)
+    return tz.sum(tz.where(noted == access.lane, bits, 0)).to(tz.int64)
+
+
+@tz.function
+def _note_lane(warp: Warp, access: Access) -> None:
+    at, noted = tz.lanes(access.granule * GRANULE, GRANULE), warp.machine.noted_lanes
+    offsets = tz.vector(list(range(GRANULE)), tz.uint8) - _offset(warp, access).to(tz.uint8)
+    noted[at] = tz.where(offsets < access.size.to(tz.uint8), access.lane.to(tz.uint8), noted[at])
 
 
 @tz.function
@@ -98,7 +134,7 @@ def _allocate(warp: Warp, count: tz.Index) -> tz.Index:
         pool[state.USED_CELLS] += 1 << (size_class & 31)
         if pool[state.USED_CELLS] + 2 > cells.shape[0]:
             fail(warp, state.OUT_OF_CELLS, cells.shape[0] // 2)
-    cells[history, state.SIZE_CLASS], cells[history, OWNERS], cells[history, STAMP] = size_class, 0, 0
+    cells[history, state.SIZE_CLASS], cells[history, OWNERS] = size_class, 0
     return history
 
 
@@ -109,98 +145,177 @@ def _free(machine: state.Machine, history: tz.Index) -> None:
 
 
 @tz.function
-def _assign(machine: state.Machine, granule: tz.Index, history: tz.Index) -> None:
-    old, machine.heads[granule] = machine.heads[granule].to(tz.int64), history
-    machine.cells[history, OWNERS] += 1
-    machine.cells[old, OWNERS] -= 1
-    if old and not machine.cells[old, OWNERS]:
-        _free(machine, old)
+def _disown(machine: state.Machine, history: tz.Index, count: tz.Index) -> None:
+    machine.cells[history, OWNERS] -= count
+    if history and not machine.cells[history, OWNERS]:
+        _free(machine, history)
+        if machine.pool[state.LAST_OVERWRITE] == history:
+            machine.pool[state.LAST_OVERWRITE] = 0
 
 
 @tz.function
-def _extended(warp: Warp, access: Access, old: tz.Index) -> tuple[tz.Index, tz.Scalar | bool]:
-    """Checks an access against a history. Returns the next one, and whether the data had no part in that."""
+def _cell(machine: state.Machine, number: tz.Index) -> tz.Vector:
+    return machine.cells[number][tz.lanes(0, CELL_WORDS)]
+
+
+@tz.function
+def _put_first(machine: state.Machine, history: tz.Index, cell: tz.Vector) -> None:
+    """Fills a history's first cell. It absorbs the second, if that differs only in its bytes."""
+    cells, count = machine.cells, machine.cells[history, CELL_COUNT].to(tz.int64)
+    is_bytes = tz.vector(list(range(CELL_WORDS)), tz.int32) == BYTES
+    if count > 1 and tz.all((_cell(machine, history + 2) == cell) | is_bytes):
+        cell |= _cell(machine, history + 2)
+        cells[history, CELL_COUNT] = count - 1
+        for number in range(history + 2, history + count):
+            cells[number][tz.lanes(0, CELL_WORDS)] = _cell(machine, number + 1)
+    cells[history + 1][tz.lanes(0, CELL_WORDS)] = cell
+
+
+@tz.function
+def _extended(warp: Warp, access: Access, old: tz.Index, noted: tz.Index) -> tuple[tz.Index, tz.Index]:
+    """Checks an access against a history. Returns the next one, and the bits of `noted` that had a say."""
     cells, count = warp.machine.cells, warp.machine.cells[old, CELL_COUNT].to(tz.int64)
-    touched = ((1 << (access.size & 31)) - 1) << ((access.place + warp.facts.origin) & (GRANULE - 1))
-    cluster, lane, foreigners = warp.status[state.RUNNING_CLUSTER], access.lane, 0
-    new, kept, is_general = _allocate(warp, count + 1), 1, True
+    touched = ((1 << (access.size & 31)) - 1) << _offset(warp, access)
+    cluster, own = warp.status[state.RUNNING_CLUSTER], ordering.stream_of(warp, state.THREAD)
+    lane = tz.where((access.stream == own) & (access.lane != SEVERAL_LANES), NOTED, SEVERAL_LANES)
+    new, kept, foreigners, asked, claimed = _allocate(warp, count + 1), 1, 0, 0, 0
     for number in range(old + 1, old + 1 + count):
         cell = cells[number]
-        overlap, kind = cell[BYTES] & touched, cell[KIND]
-        is_redundant = False
-        if overlap:
-            is_foreign = cell[CELL_CLUSTER] != cluster
-            if _is_ordered(warp, cell, access) and not (access.kind & state.NONCOHERENT and kind & WRITES):
+        left, kind = cell[BYTES].to(tz.int64), cell[KIND]
+        if left & touched:
+            is_foreign, unordered = cell[CELL_CLUSTER] != cluster, left & touched
+            if not (access.kind & state.NONCOHERENT and kind & WRITES):
+                if _is_ordered(warp, cell, access):
+                    unordered = 0
+                elif cell[STREAM] == own and not is_foreign and cell[LANE] == NOTED:
+                    asked, unordered = asked | unordered, unordered & ~noted
+                elif cell[STREAM] == own and not is_foreign and cell[LANE] != SEVERAL_LANES:
+                    asked, unordered = _UNIQUE, tz.where(cell[LANE] == access.lane, 0, unordered)
+            if left & touched != unordered:
                 if access.kind & ~kind & state.ASYNC and not is_foreign:
                     _check_fence(warp, access, number)
-                is_redundant = (kind & ~access.kind & WRITES) | (access.kind & ~kind & STRONG) == 0
-            else:
+                if (kind & ~access.kind & WRITES) | (access.kind & ~kind & STRONG) == 0:
+                    left &= ~touched | unordered
+            if unordered:
                 reaches = not is_foreign or (kind | access.kind) & state.NARROW == 0
                 if (kind | access.kind) & WRITES and not (kind & access.kind & STRONG and reaches):
-                    _check(warp, access, number, overlap)
-                    is_general = False
+                    _check(warp, access, number, unordered)
+                    asked = _UNIQUE
                 if kind == access.kind and is_foreign:  # One such access stands for all other clusters'.
-                    is_redundant, foreigners = overlap & ~foreigners == 0, foreigners | overlap
-                elif kind == access.kind and cell[STREAM] == access.stream and overlap == touched:
-                    is_redundant, lane = True, tz.where(cell[LANE] == lane, lane, SEVERAL_LANES)
-        left = cell[BYTES] & ~tz.where(is_redundant, overlap, 0)
+                    left, foreigners = left & ~(unordered & foreigners), foreigners | unordered
+                elif kind == access.kind and cell[STREAM] == access.stream and unordered == touched:
+                    left, lane = left & ~touched, SEVERAL_LANES
+            if lane == NOTED and left & touched and _needs_notes(warp, cell):
+                claimed |= left & touched
         if left:
             kept += 1
             cells[new + kept][tz.lanes(0, CELL_WORDS)] = cell[tz.lanes(0, CELL_WORDS)]
             cells[new + kept, BYTES] = left
+    if lane == NOTED and claimed & ~noted:
+        lane, asked = access.lane, _UNIQUE
     cells[new, CELL_COUNT] = kept
-    fields = access.stream, access.time, access.kind, touched, lane, warp.record[PC], cluster
-    for at, value in enumerate(fields):
-        cells[new + 1, at] = value
-    return new, is_general
+    fields = access.stream, access.time, access.kind, touched, lane, warp.record[PC], cluster, 0
+    _put_first(warp.machine, new, tz.vector(fields, tz.int64).to(tz.int32))
+    return new, asked | claimed
 
 
 @tz.function
-def track(warp: Warp, access: Access, may_share: tz.Scalar | bool) -> None:
-    """Checks and records an access. Those of one step that `may_share` differ only in their place."""
-    machine, cells = warp.machine, warp.machine.cells
-    old, stamp = machine.heads[access.granule].to(tz.int64), machine.pool[LAST_STAMP]
-    if may_share and cells[old, STAMP] == stamp:
-        new = cells[old, SUCCESSOR].to(tz.int64)
-    else:
-        if cells[old, STAMP] == -stamp:  # Another lane has been here, so a successor may be freed.
-            stamp = machine.pool[LAST_STAMP] = stamp + 1
-        new, is_general = _extended(warp, access, old)
-        if may_share and is_general:
-            if cells[new, CELL_COUNT] == 1:  # As if it had been empty, which joins histories that had parted.
-                if cells[0, STAMP] == stamp:
-                    _free(machine, new)
-                    new = cells[0, SUCCESSOR].to(tz.int64)
-                cells[0, STAMP], cells[0, SUCCESSOR] = stamp, new
-            cells[old, STAMP], cells[old, SUCCESSOR], cells[new, STAMP] = stamp, new, -stamp
-    _assign(machine, access.granule, new)
+def _joined(machine: state.Machine, old: tz.Index, new: tz.Index) -> tz.Index:
+    """A history that can stand for `new`, so that granules whose pasts differed share one again."""
+    cells, first, last = machine.cells, _cell(machine, new + 1), machine.pool[state.LAST_OVERWRITE]
+    is_overwrite = (cells[new, CELL_COUNT] == 1) & (cells[new + 1, BYTES] == _ALL_BYTES)
+    twin = tz.where(is_overwrite, last, old)  # The access may repeat the latest of either.
+    if twin and tz.all(_cell(machine, twin + 1) == first):
+        _free(machine, new)
+        return twin
+    if is_overwrite:
+        machine.pool[state.LAST_OVERWRITE] = new
+    return new
+
+
+@tz.function
+def _transition(warp: Warp, access: Access, made: tz.Index) -> tuple[tz.Tensor, tz.Index]:
+    """Finds an access's transition among the `made` ones of its step, or adds it. Gives their number too."""
+    machine = warp.machine
+    old = machine.heads[access.granule].to(tz.int64)
+    key = old << 9 | access.size << 4 | _offset(warp, access)
+    slot = key * _GOLDEN >> 32 - state.TRANSITION_BITS & (1 << state.TRANSITION_BITS) - 1
+    number = machine.recent[slot]
+    known = machine.transitions[number]
+    if (
+        number >= made
+        or known[state.KEY] != key
+        or (known[ASKED] and _noted_bytes(warp, access) & known[ASKED] != known[state.ANSWER])
+    ):
+        noted = _noted_bytes(warp, access) if old and access.lane != SEVERAL_LANES else 0
+        new, asked = _extended(warp, access, old, noted)
+        fields = tz.where(asked == _UNIQUE, -1, key), old, _joined(machine, old, new), 0, asked
+        for at, value in enumerate((*fields, noted & asked)):
+            machine.transitions[made, at] = value
+        number = machine.recent[slot] = made
+        made += 1
+    return machine.transitions[number], made
+
+
+@tz.function
+def _settle(machine: state.Machine, made: tz.Index) -> None:
+    """Counts the owners that a step's transitions have moved. Until now, no history could be freed."""
+    for number in range(made):
+        machine.cells[machine.transitions[number, NEW], OWNERS] += machine.transitions[number, USES]
+    for number in range(made):
+        _disown(machine, machine.transitions[number, OLD], machine.transitions[number, USES])
+
+
+@tz.function
+def _stamp(warp: Warp, queue: tz.Index) -> tuple[tz.Index, tz.Index]:
+    """The stream and the time of an access in a queue."""
+    is_landing = queue == state.LANDING
+    stream = tz.where(is_landing, warp.record[state.LANDING_STREAM], ordering.stream_of(warp, queue))
+    return stream, ordering.time_of(warp, queue)
 
 
 @tz.function
 def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, data: tz.Index) -> None:
     """Tracks each lane's located access, of at most a granule. With a row of `data`, it stores them too."""
-    stream, time = ordering.stream_of(warp, queue), ordering.time_of(warp, queue)
-    if queue == state.LANDING:
-        stream = warp.record[state.LANDING_STREAM]
-    warp.machine.pool[LAST_STAMP] += 1
-    # Beyond 31 bits, a stamp would not fit in a header.
-    is_bulk = (queue > state.COPY) & (warp.machine.pool[LAST_STAMP] < (1 << 31) - state.LANES)
-    for lane in range(warp.lanes * warp.facts.checks_races):  # So that the lanes' cache misses overlap.
-        granule = warp.machine.granules[lane]
-        if word(warp, counts, lane) != 0 and granule != state.UNTRACKED:
-            for line in tz.unrolled(2):
-                tz.prefetch(warp.machine.cells, (warp.machine.heads[granule] + 2 * line, 0))
-    for lane in range(warp.lanes):
-        count, granule = word(warp, counts, lane), warp.machine.granules[lane]
-        if warp.facts.checks_races and count != 0 and granule != state.UNTRACKED:
-            may_share = is_bulk & (count == GRANULE) & (granule >= warp.facts.shared_granule)
-            track(warp, Access(granule, warp.places[lane], count, kind, stream, time, lane, data), may_share)
+    machine, (stream, time), made = warp.machine, _stamp(warp, queue), 0
+    for lane in range(warp.lanes if data or warp.facts.checks_races else 0):
+        count, granule = word(warp, counts, lane), machine.granules[lane]
+        if granule != state.UNTRACKED and count != 0 and warp.facts.checks_races:
+            access = Access(granule, warp.places[lane], count, kind, stream, time, lane, data)
+            transition, made = _transition(warp, access, made)
+            transition[USES] += 1
+            machine.heads[granule] = new = transition[NEW]
+            if machine.cells[new + 1, LANE] == NOTED:
+                _note_lane(warp, access)
         if data:
             store_lane(warp, data, count, lane)
+    _settle(machine, made)
+
+
+@tz.function
+def track_blocks(warp: Warp, kind: tz.Index, queue: tz.Index) -> None:
+    """Tracks an access of the whole warp to the located blocks, a run of equal histories at a time."""
+    machine, (stream, time), made, at = warp.machine, _stamp(warp, queue), 0, 0
+    end = warp.status[state.LOCATED_BLOCKS] * state.BLOCK_CHUNKS * warp.facts.checks_races
+    heads = machine.heads[warp.facts.shared_granule :]
+    while at < end:
+        first, chunk = at, machine.chunks[at].to(tz.int64)
+        granule, place = warp.facts.shared_granule + chunk, warp.facts.shared_place + chunk * GRANULE
+        access = Access(granule, place, GRANULE, kind, stream, time, SEVERAL_LANES, 0)
+        transition, made = _transition(warp, access, made)
+        old, new = transition[OLD].to(tz.int32), transition[NEW].to(tz.int32)
+        while at < end and heads[machine.chunks[at]] == old:
+            heads[machine.chunks[at]] = new
+            at += 1
+        transition[USES] += at - first
+    _settle(machine, made)
 
 
 @tz.function
 def forget(machine: state.Machine, first: tz.Index, count: tz.Index) -> None:
     """Empties the histories of some granules."""
-    for granule in range(first, first + count):
-        _assign(machine, granule, 0)
+    for start in range(first, first + count, CHUNK):
+        if tz.any(machine.heads[tz.lanes(start, CHUNK)]):
+            for granule in range(start, start + CHUNK):
+                _disown(machine, machine.heads[granule].to(tz.int64), 1)
+            machine.heads[tz.lanes(start, CHUNK)] = 0

@@ -49,10 +49,17 @@ NONCOHERENT = 16  # A load that may miss any write of its launch.
 # the latest first, in a block of 2 ** SIZE_CLASS cells. History 0 is empty.
 GRANULE = 16
 STREAM, TIME, KIND, BYTES, LANE, CELL_PC, CELL_CLUSTER = range(7)
-CELL_WORDS, SEVERAL_LANES = 8, LANES
-# A header. The access that has this STAMP leads to the SUCCESSOR; one that is negative has made the history.
-CELL_COUNT, SIZE_CLASS, OWNERS, STAMP, SUCCESSOR, NEXT_FREE = range(6)
-USED_CELLS, LAST_STAMP, FREE_BLOCKS, POOL_WORDS = 0, 1, 2, 34  # There is a free list for each size class.
+CELL_WORDS = 8
+# In place of a LANE: no one lane made the access, or `noted_lanes` says which did, byte by byte.
+SEVERAL_LANES, NOTED = LANES, LANES + 1
+CELL_COUNT, SIZE_CLASS, OWNERS, NEXT_FREE = range(4)  # A header.
+# LAST_OVERWRITE is the latest history of one cell that covers its granule. Each size class has a free list.
+USED_CELLS, LAST_OVERWRITE, FREE_BLOCKS, POOL_WORDS = 0, 1, 2, 34
+# A *transition* takes some granules of one step from an OLD history to a NEW one. It serves any access with
+# its KEY, if the lane is noted for just the bytes in ANSWER, of those ASKED about.
+KEY, OLD, NEW, USES, ASKED, ANSWER = range(6)
+TRANSITION_WORDS, TRANSITION_BITS = 8, 8
+BLOCK_CHUNKS = 8  # The granules in a *block*, which is a lane's share of a matrix in shared or tensor memory.
 FIRST_GRANULE, IS_TRACKED = 3, 4  # A region's further columns. The first is added to an address's granule.
 UNTRACKED = -1
 
@@ -79,7 +86,8 @@ BARRIERS = 16
 ARRIVED, EXPECTS, YES_VOTES, ALL_VOTES, BARRIER_WORDS = range(5)
 
 # The rest of the machine's status, and of the faults.
-RUNNING_CLUSTER, ACCESS_KIND, MBARRIER_CHANGES, STATUS_WORDS = range(OTHER_TAG + 1, OTHER_TAG + 5)
+RUNNING_CLUSTER, ACCESS_KIND, MBARRIER_CHANGES = range(OTHER_TAG + 1, OTHER_TAG + 4)
+LOCATED_BLOCKS, STATUS_WORDS = MBARRIER_CHANGES + 1, MBARRIER_CHANGES + 2
 WILD_SHARED, WILD_LOCAL, MISALIGNED, BARRIER_MISMATCH, OUT_OF_CELLS = range(READ_ONLY + 1, READ_ONLY + 6)
 UNFENCED, EXITED_CTA, LEAKED_TENSOR_MEMORY, SPLIT_WARPGROUP = range(OUT_OF_CELLS + 1, OUT_OF_CELLS + 5)
 
@@ -99,6 +107,7 @@ class Machine(NamedTuple):
     regions: tz.Tensor
     clusters: tz.Tensor  # The next to start, and their number.
     heads: tz.Tensor  # For each granule of global or shared memory, its history.
+    noted_lanes: tz.Tensor  # For each byte of those granules.
     cells: tz.Tensor
     pool: tz.Tensor
     published: tz.Tensor  # For each cluster, the clock that it has released to the others.
@@ -124,6 +133,9 @@ class Machine(NamedTuple):
     saved: tz.Tensor
     places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.
     granules: tz.Tensor  # Likewise, its index in `heads`.
+    chunks: tz.Tensor  # The granules of the located blocks, counted from the start of `shared`.
+    transitions: tz.Tensor
+    recent: tz.Tensor  # By the hash of a key, the transition that last had it.
     matrices: tz.Tensor
     panels: tz.Tensor
 

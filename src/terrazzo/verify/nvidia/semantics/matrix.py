@@ -1,17 +1,19 @@
 """A warp's matrix instructions: `mma`, `ldmatrix`, `stmatrix` and `movmatrix`."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo.verify.emulation.native import products
-from terrazzo.verify.emulation.steps import Lanes, Steps, Unsupported
-from terrazzo.verify.nvidia.native import matrix
-from terrazzo.verify.nvidia.native.state import LANES
+from terrazzo.verify.emulation.steps import Lanes, Steps, Unsupported, fma
+from terrazzo.verify.nvidia.native import blocks, panels
+from terrazzo.verify.nvidia.native.state import LANES, READS, THREAD
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
-from terrazzo.verify.nvidia.semantics.memory import load, store
+from terrazzo.verify.nvidia.semantics.asynchronous.loops import from_thread
+from terrazzo.verify.nvidia.semantics.memory import access, store
+from terrazzo.verify.nvidia.semantics.rounding import rounded
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.semantics.tensor_cores import IN_QUAD, QUAD, Element
 from terrazzo.verify.nvidia.syntax import BITS, Operand
@@ -25,23 +27,36 @@ _SCALED_KINDS = {"kind::mxf8f6f4": (8, 1), "kind::mxf4": (4, 2), "kind::mxf4nvf4
 def _unpack_scales(op: Operands, kind: str, m: int, operands: Sequence[Operand]) -> tuple[str, int]:
     """Decodes the scales that A's and B's {byte, thread} selectors pick. Returns their type and blocks."""
     steps, given = op.steps, op.take("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")
-    blocks, usual = int(given[-2]) if given else _SCALED_KINDS[kind][1], _SCALED_KINDS[kind][1]
-    if blocks not in ((usual,) if usual else (2, 4)):
+    count, usual = int(given[-2]) if given else _SCALED_KINDS[kind][1], _SCALED_KINDS[kind][1]
+    if count not in ((usual,) if usual else (2, 4)):
         raise Unsupported(f".{kind} does not take this .scale_vec")
     type = op.type("ue8m0" if usual else "ue8m0 ue4m3")
-    for to, width, (data, selector) in (
-        (matrix.A_SCALES, m, operands[:2]),
-        (matrix.B_SCALES, _N, operands[2:]),
-    ):
+    for to, width, (data, selector) in (panels.A, m, operands[:2]), (panels.B, _N, operands[2:]):
         byte, thread = (op.read(each, "u16") for each in op.vector(selector, 2))
-        is_wrong = (byte & blocks - 1 != 0) | (byte > 3) | (thread >= 32 // width)
+        is_wrong = (byte & count - 1 != 0) | (byte > 3) | (thread >= 32 // width)
         steps.fail_if(is_wrong, "unsupported", "a scale's byte or thread selector is out of range")
         scales = op.bits(data, "b32").from_lane(steps.lane + thread * (width // 8) & LANES - 1) >> byte * 8
-        rows = np.where(
-            width // 8 > IN_QUAD, QUAD + 8 * IN_QUAD, -1
-        )  # The first lanes of each quad have them.
-        Element.of(type).unpack(to, scales, steps.per_lane(rows.tolist()), width)
-    return type, blocks
+        # The first lanes of each quad have them.
+        places = np.where(width // 8 > IN_QUAD, to + IN_QUAD * panels.PANEL + QUAD, panels.SPARE)
+        tensor_cores.unpack_scales(steps.per_lane(places.tolist()), scales, type, count)
+    return type, count
+
+
+def _multiply_doubles(op: Operands, operands: Sequence[Operand], m: int, k: int) -> None:
+    """Each sum is a chain of fused multiply-adds along k."""
+    steps, down = op.steps, m // 8
+    d, a, b, c = map(op.vector, operands, (2 * down, down * k // 4, k // 4, 2 * down))
+
+    def factor(register: Operand, lanes: np.ndarray) -> Lanes:
+        return from_thread(op.read(register, "f64"), steps.per_lane(lanes.tolist()))
+
+    sums = [op.read(each, "f64") for each in c]
+    for along, lane in itertools.product(range(k // 4), range(4)):
+        rows = [factor(each, 4 * QUAD + lane) for each in a[along * down :][:down]]
+        columns = [factor(b[along], 4 * (2 * IN_QUAD + odd) + lane) for odd in (0, 1)]
+        sums = [fma(*pair, total) for pair, total in zip(itertools.product(rows, columns), sums, strict=True)]
+    for register, total in zip(d, sums, strict=True):
+        op.write(register, "f64", rounded(total, "f64"))
 
 
 @instruction("mma")
@@ -63,17 +78,18 @@ def _multiply(op: Operands) -> None:
         raise Unsupported(f"{shape} is not emulated for .{factors[0]} and .{factors[1]}")
     d, a, b, c, *scales = op.operands(8 if kind in _SCALED_KINDS and op.need("block_scale") else 4)
 
-    for to, width, operand, type in (products.A, m, a, factors[0]), (products.B, _N, b, factors[1]):
-        tensor_cores.unpack_factor(op, to, operand, Element.of(type, bits), width, k)
-    tensor_cores.unpack_accumulator(op, c, addend, m, _N)
     if result == "f64":
-        steps.do(products.multiply, m, _N, k)
-    else:
-        scaling = _unpack_scales(op, kind, m, scales) if scales else ()
-        product = tensor_cores.rounding(
-            op.storage.module.target.number, False, k, (result, *factors), *scaling
-        )
-        tensor_cores.accumulate(steps, product._replace(m=m, n=_N))
+        _multiply_doubles(op, (d, a, b, c), m, k)
+        return
+    for to, height, operand, type in (panels.A, m, a, factors[0]), (panels.B, _N, b, factors[1]):
+        tensor_cores.unpack_factor(op, to, operand, Element.of(type, bits), height, k)
+    tensor_cores.unpack_accumulator(op, c, addend, m, _N)
+    scaling = _unpack_scales(op, kind, m, scales) if scales else ()
+    product = tensor_cores.rounding(op.storage.module.target.number, False, k, (result, *factors), *scaling)
+    saturates = tensor_cores.saturates(op, result)
+    tensor_cores.accumulate(
+        steps, product._replace(m=m, n=_N, adds_halves=addend == "f16", saturates=saturates)
+    )
     tensor_cores.write_accumulator(op, d, result, m, _N)
 
 
@@ -101,10 +117,10 @@ def _matrices(op: Operands) -> tuple[int, bool, Lanes]:
 @instruction("ldmatrix")
 def _load_matrices(op: Operands) -> None:
     (count, transposes, counts), (d, a) = _matrices(op), op.operands(2)
-    rows = load(op.address(a, op.take("shared", "shared::cta")), counts, 16)
+    access(op.address(a, op.take("shared", "shared::cta")), counts, 16, READS, THREAD, 0)
+    words = op.steps.make(blocks.load_quads, count, rows=count)
     for at, register in enumerate(op.vector(d, count)):
-        word = _gathered(op.steps, rows, LANES * IN_QUAD + 8 * at + QUAD)
-        op.write(register, "b32", _transposed(word) if transposes else word)
+        op.write(register, "b32", _transposed(words.word(at)) if transposes else words.word(at))
 
 
 @instruction("stmatrix")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from terrazzo.verify.emulation.native import memory as transfers
 from terrazzo.verify.emulation.steps import Lanes
-from terrazzo.verify.nvidia.native import control, memory, ordering, races, state
+from terrazzo.verify.nvidia.native import blocks, control, memory, ordering, races, state
 from terrazzo.verify.nvidia.native.state import GRANULE, READS, THREAD, WRITES
 from terrazzo.verify.nvidia.operands import SPACES, WINDOWS, Address, Operands
 from terrazzo.verify.nvidia.semantics.table import INTEGERS, UNTYPED, instruction
@@ -41,14 +41,28 @@ class Order(NamedTuple):
             op.steps.do(ordering.release_memory, self.scope, int(self.name not in ("release", "acq_rel")))
 
 
-def _locate(address: Address, counts: Lanes, alignment: int, kind: int) -> None:
+def access(address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int) -> None:
     writes = kind & WRITES or int(address.slack > 0)
     counts.steps.do(memory.locate, address.value, counts, alignment, address.space, writes, address.slack)
-
-
-def access(address: Address, counts: Lanes, alignment: int, kind: int, queue: int, data: Lanes | int) -> None:
-    _locate(address, counts, alignment, kind)
     counts.steps.do(races.track_lanes, counts, kind, queue, data)
+
+
+class Blocks(NamedTuple):
+    """Eight chunks for each of the first lanes. Eight lanes of `offsets` have theirs from its address."""
+
+    address: Address
+    is_present: Lanes
+    offsets: Lanes
+    swizzle: Lanes | None = None
+
+    def locate(self) -> None:
+        steps, (value, space, _) = self.offsets.steps, self.address
+        swizzle = steps.constant(1) if self.swizzle is None else self.swizzle
+        steps.do(blocks.locate_blocks, value, self.is_present, self.offsets, swizzle, space)
+
+    def access(self, kind: int, queue: int) -> None:
+        self.locate()
+        self.offsets.steps.do(races.track_blocks, kind, queue)
 
 
 def load(
@@ -58,14 +72,9 @@ def load(
     kind: int = READS,
     queue: int = THREAD,
     alignment: int = 0,
-    tracked: Lanes | None = None,
 ) -> Lanes:
-    """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule.
-
-    `tracked` may give other counts that cover the same bytes, in fewer lanes, for finding races.
-    """
-    _locate(address, counts, alignment or size, kind)
-    counts.steps.do(races.track_lanes, counts if tracked is None else tracked, kind, queue, 0)
+    """Loads `counts` bytes in each lane, and zeros up to `size`, which is at most a granule."""
+    access(address, counts, alignment or size, kind, queue, 0)
     return counts.steps.make(transfers.load, counts, -(-size // 4), rows=-(-size // 4))
 
 

@@ -11,18 +11,16 @@ import numpy as np
 
 from terrazzo.verify.emulation.arithmetic import pack
 from terrazzo.verify.emulation.narrow_floats import values_of
-from terrazzo.verify.emulation.native.products import ACCUMULATOR
-from terrazzo.verify.emulation.steps import Lanes, Steps
-from terrazzo.verify.nvidia.native import matrix
+from terrazzo.verify.emulation.steps import Lanes, Steps, look_up
+from terrazzo.verify.nvidia.native import matrix, panels
 from terrazzo.verify.nvidia.native.state import LANES
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics.conversions import FORMATS
-from terrazzo.verify.nvidia.semantics.rounding import rounded
 from terrazzo.verify.nvidia.syntax import BITS, Operand
 
 QUAD, IN_QUAD = np.divmod(np.arange(LANES), 4)
-_PLAIN = {"f32": matrix.FLOAT32, "tf32": matrix.TF32, "f64": matrix.FLOAT64, "s32": matrix.INT32}
-_PLAIN |= {"f16": matrix.FLOAT16, "bf16": matrix.BFLOAT16}
+_PLAIN = {"tf32": panels.TF32, "bf16": panels.BFLOAT16, "f16": panels.FLOAT16}
+_PLAIN |= {"e5m2": panels.E5M2, "e4m3": panels.E4M3}
 # The least normal exponent of each float type.
 _EXPONENTS = {"f32": -126, "tf32": -126, "bf16": -126, "f16": -14, "e5m2": -14, "e4m3": -6, "e3m2": -2}
 _EXPONENTS |= {"e2m3": 0, "e2m1": 0, "ue8m0": -127, "ue4m3": -6}
@@ -46,67 +44,59 @@ class Element(NamedTuple):
     def of(cls, type: str, bits: int = 0) -> "Element":
         return cls(type, bits or BITS[type], 128 // (bits or BITS[type]))
 
-    def unpack(self, to: int, data: Lanes, starts: Lanes, stride: Lanes | int, count: int = 0) -> None:
-        """Decodes each lane's elements, by default those of one register, to places `stride` apart."""
-        steps, count = data.steps, count or max(32 // self.bits, 1)
-        values = _PLAIN[self.type] if self.type in _PLAIN else steps.table(_code_values, self.type, self.bits)
-        stride = steps.constant(stride) if isinstance(stride, int) else stride
-        steps.do(matrix.unpack, to, data, count, self.bits, values, starts, stride)
-
-
-def _register(op: Operands, register: Operand, element: Element) -> Lanes:
-    return op.bits(register, "f64" if element.bits == 64 else "b32")
-
-
-def unpack_factor(op: Operands, to: int, fragment: Operand, element: Element, width: int, k: int) -> None:
-    """Decodes A as [k][m], or B as [k][n]. Registers go down blocks of eight rows first, then along k."""
-    run = max(32 // element.bits, 1)
-    starts = op.steps.per_lane((IN_QUAD * run * width + QUAD).tolist())
-    for at, register in enumerate(op.vector(fragment, width * k // (LANES * run))):
-        along, down = divmod(at, width // 8)
-        element.unpack(
-            to + 4 * along * run * width + 8 * down, _register(op, register, element), starts, width
+    def decoding(self, steps: Steps) -> tuple[int, int, int]:
+        """The last arguments of the steps that unpack a factor."""
+        return (
+            self.per_chunk,
+            self.bits,
+            _PLAIN.get(self.type) or steps.table(_code_values, self.type, self.bits),
         )
 
 
-def _accumulator(steps: Steps, m: int, n: int) -> tuple[Lanes, list[int]]:
-    """The offset of each lane's first element, and of each element from that."""
-    offsets = [8 * n * (at >> 1 & 1) + 8 * (at >> 2) + (at & 1) for at in range(m * n // LANES)]
-    return steps.per_lane((QUAD * n + 2 * IN_QUAD).tolist()), offsets
+def _table(op: Operands, words: Sequence[Lanes]) -> int:
+    return op.storage.table_of(tuple(each.row for each in words))
+
+
+def unpack_words(op: Operands, to: Lanes, words: Sequence[Lanes], element: Element, height: int) -> None:
+    """Decodes a fragment of A or B. Its registers go down blocks of eight rows first, then along k."""
+    down = height // 8
+    op.steps.do(
+        panels.unpack_registers, to, _table(op, words), down, len(words) // down, *element.decoding(op.steps)
+    )
+
+
+def unpack_factor(op: Operands, to: int, fragment: Operand, element: Element, height: int, k: int) -> None:
+    words = [op.bits(each, "b32") for each in op.vector(fragment, height * k * element.bits // (32 * LANES))]
+    unpack_words(op, op.steps.constant(to), words, element, height)
+
+
+def unpack_scales(places: Lanes, codes: Lanes, type: str, blocks: int) -> None:
+    """Decodes the first bytes of each lane's word, to the scales of the row at its place in the panels."""
+    steps = codes.steps
+    for block in range(blocks):
+        values = look_up(steps.table(_code_values, type, 8), codes.field(8 * block, 8))
+        steps.do(panels.put, places + (panels.SCALES + 8 * block), values)
 
 
 def unpack_accumulator(op: Operands, fragment: Operand, type: str, m: int, n: int) -> None:
-    (starts, offsets), element = _accumulator(op.steps, m, n), Element.of(type)
-    offsets = offsets[:: 1 + (type == "f16")]
-    for offset, register in zip(offsets, op.vector(fragment, len(offsets)), strict=True):
-        element.unpack(ACCUMULATOR + offset, _register(op, register, element), starts, 1)
-
-
-def result(first: int, offsets: Lanes, type: str, saturates: bool) -> Lanes:
-    """The bits of one element of the accumulator in each lane."""
-    if type == "f32":
-        return offsets.steps.make(matrix.pack, first, offsets, 1)
-    total = offsets.steps.make(matrix.pack, first, offsets, 0, rows=2).view("f64")
-    if type == "s32":
-        return total.to("i32") if saturates else total.to("i64").word(0)
-    return rounded(total, type)
+    words = [op.bits(each, "b32") for each in op.vector(fragment, m * n * BITS[type] // (32 * LANES))]
+    if type == "f16":
+        words = [half for word in words for half in (word, word >> 16)]
+    op.steps.do(panels.unpack_addend, _table(op, words), m, n)
 
 
 def write_accumulator(op: Operands, fragment: Operand, type: str, m: int, n: int) -> None:
-    (starts, offsets), steps = _accumulator(op.steps, m, n), op.steps
-    saturates, each = type == "s32" and bool(op.take("satfinite")), 1 + (type == "f16")
-    for at, register in enumerate(op.vector(fragment, len(offsets) // each)):
-        if type == "f32":  # It takes no temporaries that need to be used again.
-            op.write(register, "b32", result(offsets[at], starts, type, saturates))
-            continue
-        kept = steps.temporary(2, "u64") if type == "f64" else steps.temporary(1)
-        temporaries = steps.next_temporary
-        values = [result(offset, starts, type, saturates) for offset in offsets[at * each :][:each]]
-        value = pack(*values) if type == "f16" else values[0]
-        for word in range(kept.width // 32):
-            kept.word(word).assign(value.word(word))
-        op.write(register, "f64" if type == "f64" else "b32", kept)
-        steps.next_temporary = temporaries
+    count = m * n // LANES
+    result = op.steps.make(panels.pack_result, m, n, rows=count)
+    words = [result.word(at) for at in range(count)]
+    if type == "f16":
+        words = list(map(pack, words[::2], words[1::2]))
+    for register, word in zip(op.vector(fragment, len(words)), words, strict=True):
+        op.write(register, "b32", word)
+
+
+def saturates(op: Operands, type: str) -> bool:
+    return type == "s32" and bool(op.take("satfinite"))
 
 
 def least_exponent(type: str) -> int:
@@ -120,15 +110,17 @@ def rounding(
     d, a, b = types
     is_ampere, bits = chip < 90, max(BITS[a], 8)
     run, group, kept = min((128 if is_ampere else 256) // bits, k), 1, 25 - is_ampere
-    result_bits, zero = (10, -21 + is_ampere) if d == "f16" else (23, -133 + is_ampere)
+    result_bits, zero = (matrix.HALF_BITS, -21 + is_ampere) if d == "f16" else (23, -133 + is_ampere)
     if d == "s32":  # Wide enough to be exact.
-        run, kept, result_bits, zero = k, 40, 52, 0
+        run, group, kept, result_bits, zero = k, k, 40, matrix.WHOLE_BITS, 0
     elif k == 64:
         run, group, kept, zero = 64, 16, 35, -139
     elif bits == 8 and (is_wgmma or chip == 89):
         kept, result_bits = 13, min(result_bits, 13)
     exponents = map(least_exponent, (a, b, scale, d))
-    return matrix.Product(0, 0, k, 1, 0, blocks, run, group, kept, result_bits, zero, *exponents)
+    return matrix.Product(
+        0, 0, k, 1, d == "f16", 0, 0, blocks, run, group, kept, result_bits, zero, *exponents
+    )
 
 
 def accumulate(steps: Steps, product: matrix.Product) -> None:

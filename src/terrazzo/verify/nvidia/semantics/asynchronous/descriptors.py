@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from terrazzo.verify.emulation.steps import Lanes, where
-from terrazzo.verify.nvidia.native import state
+from terrazzo.verify.nvidia.native import panels, state
 from terrazzo.verify.nvidia.native.state import GRANULE
 from terrazzo.verify.nvidia.operands import Address
 from terrazzo.verify.nvidia.semantics.asynchronous.loops import each_chunk, is_among
-from terrazzo.verify.nvidia.semantics.memory import load
+from terrazzo.verify.nvidia.semantics.memory import Blocks, load
 from terrazzo.verify.nvidia.semantics.tensor_cores import Element
 
 
@@ -17,10 +17,9 @@ def swizzled(address: Lanes, width: Lanes) -> Lanes:
 
 
 class Rows(NamedTuple):
-    """Some rows of an operand in shared memory, and where they go in a matrix that is held as [k][row]."""
+    """Some rows of an operand in shared memory, and where they go in its panels."""
 
     height: Lanes
-    pitch: Lanes
     first: Lanes | int = 0
     first_in_matrix: Lanes | int = 0
 
@@ -64,27 +63,35 @@ class Descriptor(NamedTuple):
         across, down = where(is_plain, self.stride, self.leading), where(is_plain, self.leading, self.stride)
         return self._row(k, down) + (chunk & self.width - 1) * GRANULE + atom * across
 
+    def _address(self, offset: Lanes) -> Address:
+        offset = offset.minimum((1 << state.RANK_SHIFT) - GRANULE)
+        return Address(offset | self.rank << state.RANK_SHIFT, state.CLUSTER_SHARED)
+
     def load(self, offset: Lanes, is_present: Lanes) -> Lanes:
-        offset = swizzled(offset, self.width).minimum((1 << state.RANK_SHIFT) - GRANULE)
-        address = Address(offset | self.rank << state.RANK_SHIFT, state.CLUSTER_SHARED)
+        address = self._address(swizzled(offset, self.width))
         return load(address, is_present & GRANULE, GRANULE, state.ASYNC, state.MATRIX)
 
+    def _read_blocks(self, offset: Lanes, is_present: Lanes) -> None:
+        """Reads the chunk at each lane's offset, and those in the next seven rows of the swizzle."""
+        offsets = offset.steps.lane * self.width * GRANULE
+        Blocks(self._address(offset), is_present, offsets, self.width).access(state.ASYNC, state.MATRIX)
+
     def unpack(self, to: int, element: Element, rows: Rows, is_mn_major: Lanes) -> None:
-        """Decodes some rows, of two chunks along K, into the matrix at `to`."""
+        """Decodes some rows, of two chunks along K, into the panels at `to`."""
         steps, count = self.start.steps, element.per_chunk
+        decoding, log = element.decoding(steps), count.bit_length() - 1
         with steps.unless(is_mn_major):
             is_split = (self.width > 1) & ((self.start >> 4 & self.width - 1) == self.width - 1)
             message = "a descriptor starts at {:#x}, so its 32 bytes along K leave the swizzle's row"
             steps.fail_if(is_split, "misaligned address", message, self.start)
-            with each_chunk(rows.height * 2) as (number, is_present):
-                row, chunk = number >> 1, number & 1
-                data = self.load(self.k_major(rows.first + row, chunk), is_present)
-                starts = chunk * count * rows.pitch + rows.first_in_matrix + row | ~is_present
-                element.unpack(to, data, starts, rows.pitch, count)
+            with each_chunk(rows.height >> 2) as (number, is_present):
+                row, chunk = number >> 1 << 3, number & 1
+                self._read_blocks(self.k_major(rows.first + row, chunk), is_present)
+                steps.do(panels.unpack_blocks, to, rows.first_in_matrix + row, chunk << log, 0, *decoding)
         with steps.unless(is_mn_major == 0):
             message = f"an MN-major operand has {{}} rows, which is no multiple of {count}"
             steps.fail_if(rows.height & count - 1, "descriptor", message, rows.height)
-            with each_chunk(rows.height * 2) as (number, is_present):
-                k, row = number & 2 * count - 1, number >> 1 & -count
-                data = self.load(self.mn_major(k, rows.first + row >> count.bit_length() - 1), is_present)
-                element.unpack(to, data, k * rows.pitch + rows.first_in_matrix + row | ~is_present, 1, count)
+            with each_chunk(rows.height >> 2) as (number, is_present):
+                k, row = number << 3 & 2 * count - 1, number << 2 & -count
+                self._read_blocks(self.mn_major(k, rows.first + row >> log), is_present)
+                steps.do(panels.unpack_blocks, to, rows.first_in_matrix + row, k, 1, *decoding)

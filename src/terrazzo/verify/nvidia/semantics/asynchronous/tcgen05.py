@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from terrazzo.verify.emulation.native import products
 from terrazzo.verify.emulation.steps import Lanes, Unsupported, where
-from terrazzo.verify.nvidia.native import matrix
-from terrazzo.verify.nvidia.native.state import GRANULE, LANES, MATRIX, READS, TENSOR_LANES, WRITES
-from terrazzo.verify.nvidia.operands import Address, Operands
+from terrazzo.verify.nvidia.native import matrix, panels
+from terrazzo.verify.nvidia.native.blocks import BLOCK_WORDS, copy_blocks
+from terrazzo.verify.nvidia.native.state import LANES, MATRIX, READS, TENSOR_LANES, WRITES
+from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
 from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import Descriptor, Rows
 from terrazzo.verify.nvidia.semantics.asynchronous.loops import (
@@ -19,12 +19,13 @@ from terrazzo.verify.nvidia.semantics.asynchronous.loops import (
     switch,
 )
 from terrazzo.verify.nvidia.semantics.asynchronous.tensor_memory import Place, group_ranks, group_size
-from terrazzo.verify.nvidia.semantics.memory import load, store
+from terrazzo.verify.nvidia.semantics.memory import Blocks, load
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.semantics.tensor_cores import Element
 from terrazzo.verify.nvidia.syntax import Group, Operand
 
 _Type = TypeVar("_Type")
+_A, _B = panels.B, panels.A  # Tensor memory holds D transposed, so the factors trade places.
 
 
 class _Kind(NamedTuple):
@@ -94,29 +95,28 @@ class _Multiplication:
         for element in self.types_of("A", 7, 3, self.kind.factors):
             self.exponents.word(0).assign(tensor_cores.least_exponent(element.type))
             if not isinstance(a, Group):
-                self.descriptor(a, self.rank).unpack(
-                    products.A, element, Rows(self.m, self.m), self.bits.field(15, 1)
-                )
+                self.descriptor(a, self.rank).unpack(_A, element, Rows(self.m), self.bits.field(15, 1))
                 continue
             self.need_full_rows()
             place, padded = self.place(a, 8), Element.of(element.type, 128 // element.per_chunk)
-            with each_chunk(self.m * 8) as (number, _):
-                row, column = number >> 3, number & 7
-                word = load(place.at(self.lane_of(row), column), self.steps.constant(4), 4, READS, MATRIX)
-                padded.unpack(products.A, word, column * (self.kind.k // 8) * self.m + row, self.m)
+            with each_chunk(self.m * 4) as (number, _):
+                row, counts = number >> 2, self.steps.constant(4)
+                addresses = (place.at(self.lane_of(row), (number & 3) + column) for column in (0, 4))
+                words = [load(address, counts, 4, READS, MATRIX) for address in addresses]
+                tensor_cores.unpack_words(self.op, (row >> 3) * panels.PANEL + _A, words, padded, 8)
 
     def unpack_b(self, b: Operand) -> None:
         for element in self.types_of("B", 10, 3, self.kind.factors):
             self.exponents.word(1).assign(tensor_cores.least_exponent(element.type))
             with each_bit(group_ranks(self.steps, self.ctas)) as rank:
                 count = self.n >> self.ctas - 1
-                rows = Rows(count, self.n, first_in_matrix=(rank & self.ctas - 1) * count)
-                self.descriptor(b, rank).unpack(products.B, element, rows, self.bits.field(16, 1))
+                rows = Rows(count, first_in_matrix=(rank & self.ctas - 1) * count)
+                self.descriptor(b, rank).unpack(_B, element, rows, self.bits.field(16, 1))
 
     def unpack_scales(self, to: int, operand: Operand, blocks: int) -> None:
         """Each 32 rows take a column, a byte for each block, and every warp's lanes have a copy of it."""
         self.need_full_rows()
-        steps, is_a = self.steps, to == matrix.A_SCALES
+        steps, is_a = self.steps, to == _A
         rows, byte = self.m if is_a else self.n, self.bits.field(29 if is_a else 4, 2)
         place = self.place(operand, rows + 31 >> 5, may_interleave=False)
         steps.fail_if(byte & blocks - 1, "descriptor", f"{blocks} scales cannot start at byte {{}}", byte)
@@ -132,43 +132,39 @@ class _Multiplication:
                 for other in others:
                     message = "the scales of row {} are not the same in all four quarters of the lanes"
                     steps.fail_if((first ^ other) << 32 - 8 * blocks, "tensor memory", message, row)
-                Element.of(type).unpack(to, first, row | ~is_present, rows, blocks)
+                places = where(is_present, (row >> 3) * panels.PANEL + (row & 7) + to, panels.SPARE)
+                tensor_cores.unpack_scales(places, first, type, blocks)
 
-    def accumulate(self, d: Operand, product: matrix.Product, type: str) -> None:
+    def accumulate(self, d: Operand, product: matrix.Product) -> None:
         """A pair's 64 rows fill the lanes by folding the later half of their columns below the first."""
-        steps, counts, chunks = self.steps, self.steps.constant(GRANULE), self.m * self.n >> 2
-        width = where(self.m == 64, self.n >> self.ctas - 1, self.n)
-        place = self.place(d, width)
+        steps, width = self.steps, where(self.m == 64, self.n >> self.ctas - 1, self.n)
+        place, offsets = self.place(d, width), self.lane_of(steps.lane << 2) << 2
 
-        def chunk(number: Lanes) -> tuple[Address, list[Lanes]]:
-            row, column = number << 2 & self.m - 1, (number << 2) // self.m
-            is_folded, start = column >= width, row * self.n + column
-            address = place.at(self.lane_of(row) + (is_folded & 64), column - (is_folded & width))
-            return address, [start + self.n * at for at in range(4)]
+        def each_block() -> Iterator[tuple[Blocks, Lanes]]:
+            with each_chunk(self.m * self.n // BLOCK_WORDS) as (number, is_present):
+                start = number * BLOCK_WORDS
+                row, column = start & self.m - 1, start // self.m
+                is_folded = column >= width
+                address = place.at(self.lane_of(row) + (is_folded & 64), column - (is_folded & width))
+                yield Blocks(address, is_present, offsets), start
 
-        with steps.unless(product.adds == 0), each_chunk(chunks) as (number, _):
-            address, starts = chunk(number)
-            data = load(address, counts, GRANULE, READS, MATRIX)
-            for at, start in enumerate(starts):  # A float16 has a word to itself.
-                Element.of(type).unpack(products.ACCUMULATOR, data.word(at), start, 0, count=1)
+        for blocks, start in each_block():
+            blocks.access(WRITES, MATRIX)  # Whatever races with the read, races with this.
+            with steps.unless(product.adds == 0):
+                steps.do(copy_blocks, start + panels.ADDEND, 0)
         tensor_cores.accumulate(steps, product)
-        with each_chunk(chunks) as (number, _):
-            address, starts = chunk(number)
-            words = [tensor_cores.result(0, start, type, False) for start in starts]
-            if type == "s32":
-                clamped = [tensor_cores.result(0, start, type, True) for start in starts]
-                words = [where(self.bits & 8 != 0, *pair) for pair in zip(clamped, words, strict=True)]
-            store(address, counts, GRANULE, steps.join(*words), WRITES, MATRIX)
+        for blocks, start in each_block():
+            blocks.locate()
+            steps.do(copy_blocks, start + panels.RESULT, 1)
 
     def finish(self, d: Operand, adds: Lanes, blocks: int) -> None:
         factor = next(iter(self.kind.factors.values())).type  # Any will do, but for its exponent.
         a, b, scale = map(self.exponents.word, range(3))
         for type in ["f32"] if blocks else self.types_of("D", 4, 2, self.kind.results):
             product = tensor_cores.rounding(100, False, self.kind.k, (type, factor, factor), blocks=blocks)
-            product = product._replace(m=self.m, n=self.n, a_exponent=a, b_exponent=b, scale_exponent=scale)
-            self.accumulate(
-                d, product._replace(adds=adds, negates=(self.bits >> 13 ^ self.bits >> 14) & 1), type
-            )
+            product = product._replace(m=self.n, n=self.m, a_exponent=b, b_exponent=a, scale_exponent=scale)
+            negates = (self.bits >> 13 ^ self.bits >> 14) & 1
+            self.accumulate(d, product._replace(adds=adds, negates=negates, saturates=self.bits & 8))
 
 
 def _blocks(op: Operands, kind: _Kind) -> int:
@@ -196,7 +192,7 @@ def _multiply(op: Operands) -> None:
         part.unpack_a(a)
         part.unpack_b(b)
         if blocks:
-            for to, operand in zip((matrix.A_SCALES, matrix.B_SCALES), extras, strict=True):
+            for to, operand in zip((_A, _B), extras, strict=True):
                 part.unpack_scales(to, operand, blocks)
         elif extras:
             for mask in op.vector(extras[0], 4 * ctas):

@@ -12,7 +12,7 @@ import numpy as np
 from terrazzo.verify.emulation.arithmetic import pack
 from terrazzo.verify.emulation.native.rows import POISON
 from terrazzo.verify.emulation.steps import Lanes, Steps, Unsupported
-from terrazzo.verify.nvidia.native import ordering, resources, state
+from terrazzo.verify.nvidia.native import blocks, ordering, panels, resources, state
 from terrazzo.verify.nvidia.native.state import GRANULE, LANES, MATRIX, READS, TENSOR_LANES, WRITES
 from terrazzo.verify.nvidia.operands import Address, Operands
 from terrazzo.verify.nvidia.semantics.asynchronous.clusters import check_ranks, in_cta
@@ -29,7 +29,7 @@ from terrazzo.verify.nvidia.semantics.asynchronous.mbarriers import (
     slots_at,
     update,
 )
-from terrazzo.verify.nvidia.semantics.memory import load, store
+from terrazzo.verify.nvidia.semantics.memory import Blocks, store
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.semantics.tensor_cores import IN_QUAD, QUAD
 from terrazzo.verify.nvidia.special_registers import cluster_size
@@ -134,9 +134,11 @@ def _deallocate(op: Operands) -> None:
     steps, (a, columns) = op.steps, op.operands(2)
     units, place = _units(op, columns), Place.of(op, Group("[", (a,)), steps.zero)
     place.check(units * _UNIT)
-    with each_chunk(units * (_UNIT * TENSOR_LANES // 4)) as (number, _):
-        address = place.at(number << 2 & TENSOR_LANES - 1, number >> 5)
-        store(address, steps.constant(GRANULE), GRANULE, steps.join(*[POISON] * 4))
+    steps.do(panels.put, steps.lane + panels.SPARE, steps.constant(POISON))
+    with each_chunk(units * (_UNIT * TENSOR_LANES // blocks.BLOCK_WORDS)) as (number, is_present):
+        address = place.at(number * blocks.BLOCK_WORDS, steps.zero)
+        Blocks(address, is_present, steps.lane * GRANULE).access(WRITES, state.THREAD)
+        steps.do(blocks.copy_blocks, steps.constant(panels.SPARE), 1)
     steps.do(ordering.tick)
     _allocated(steps, (1 << units) - 1 << (place.column >> 5))
 
@@ -161,6 +163,19 @@ def _wait(op: Operands) -> None:
     op.steps.do(ordering.retire, queue, 0)
 
 
+def _load(origin: Address, starts: list[int], offsets: np.ndarray) -> list[Lanes]:
+    """Loads a word for each lane from each start. The lanes' `offsets` fill a block."""
+    steps, words = origin.value.steps, []
+    chunks, own = (steps.per_lane(each.tolist()) for each in (offsets[offsets % GRANULE == 0], offsets))
+    for first in range(0, len(starts), LANES):
+        some = starts[first : first + LANES]
+        address = origin._replace(value=origin.value + steps.per_lane(some))
+        Blocks(address, steps.per_lane([-1] * len(some)), chunks).access(READS, state.TENSOR_LOAD)
+        loaded = steps.make(blocks.load_blocks, own, rows=len(some))
+        words += map(loaded.word, range(len(some)))
+    return words
+
+
 @instruction("tcgen05.ld tcgen05.st")
 def _transfer(op: Operands) -> None:
     """A load's registers can be used at once, since the chip tracks those. Its wait is for the memory."""
@@ -177,25 +192,25 @@ def _transfer(op: Operands) -> None:
     place, first = Place.of(op, a, steps.zero), (Lanes(steps, state.WARP_IN_CTA) & 3) * LANES
     columns = int(np.max((_SHAPES[shape][1](count - 1)[1] + 1) * halves + apart))
     place._replace(lane=place.lane ^ first).check(columns, 0 if shape == "32x32b" else 16)
-    origin, counts = place.at(steps.zero, steps.zero), steps.constant(4 // halves)
-    for at, register in enumerate(op.vector(fragment, count)):
-        lanes, column = _SHAPES[shape][1](at)
-        offsets = 4 * ((column * halves + apart) * TENSOR_LANES + lanes)
-        kept, temporaries, parts = steps.temporary(1), steps.next_temporary, []
-        for half in range(halves):
-            # Only a few patterns of lanes occur, so the rest of the offset is a plain constant.
-            value = origin.value + steps.per_lane((offsets - offsets[0]).tolist())
-            address = origin._replace(value=value + int(offsets[0] + half * 4 * TENSOR_LANES))
-            if is_load:
-                # Four threads read each granule, so the first of them can stand for the others.
-                tracked = steps.per_lane((GRANULE * (lanes % 4 == 0)).tolist()) if halves == 1 else counts
-                parts.append(load(address, counts, 4, READS, state.TENSOR_LOAD, tracked=tracked))
-            else:
-                store(address, counts, 4, op.bits(register, "b32") >> 16 * half, WRITES, state.TENSOR_STORE)
-        if is_load:
-            kept.assign(pack(*parts) if halves == 2 else parts[0])
-            op.write(register, "b32", kept)
-        steps.next_temporary = temporaries
+    origin, registers = place.at(steps.zero, steps.zero), op.vector(fragment, count)
+    # Every register has the first one's pattern of lanes, from a start of its own, as has each half of it.
+    lanes, column = _SHAPES[shape][1](0)
+    offsets = 4 * ((column * halves + apart) * TENSOR_LANES + lanes)
+    corners = (_SHAPES[shape][1](at) for at in range(count))
+    starts = [
+        4 * int((across[0] * halves + half) * TENSOR_LANES + down[0])
+        for down, across in corners
+        for half in range(halves)
+    ]
+    if is_load:
+        words = _load(origin, starts, offsets)
+        for at, register in enumerate(registers):
+            op.write(register, "b32", pack(*words[2 * at :][:2]) if halves == 2 else words[at])
+        return
+    first, counts = origin.value + steps.per_lane(offsets.tolist()), steps.constant(4 // halves)
+    for at, start in enumerate(starts):
+        word = op.bits(registers[at // halves], "b32") >> 16 * (at % halves)
+        store(origin._replace(value=first + start), counts, 4, word, WRITES, state.TENSOR_STORE)
 
 
 @instruction("tcgen05.cp")

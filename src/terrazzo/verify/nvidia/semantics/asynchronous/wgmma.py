@@ -2,9 +2,8 @@
 
 import re
 
-from terrazzo.verify.emulation.native import products
 from terrazzo.verify.emulation.steps import Lanes, Unsupported
-from terrazzo.verify.nvidia.native import ordering, resources, state
+from terrazzo.verify.nvidia.native import ordering, panels, resources, state
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
 from terrazzo.verify.nvidia.semantics.asynchronous.descriptors import Descriptor, Rows
@@ -77,19 +76,16 @@ def _multiply(op: Operands) -> None:
     transposes_a, transposes_b = (op.read(each, "u32") for each in [0, 0, *options[signs:]][-2:])
 
     if is_in_registers:
-        tensor_cores.unpack_factor(op, products.A, a, Element.of(types[1]), _ROWS, k)
+        tensor_cores.unpack_factor(op, panels.A, a, Element.of(types[1]), _ROWS, k)
     else:
-        rows = Rows(
-            steps.constant(_ROWS), steps.constant(_ROWS), (Lanes(steps, state.WARP_IN_CTA) & 3) * _ROWS
-        )
-        _descriptor(op, a).unpack(products.A, Element.of(types[1]), rows, transposes_a)
-    rows = Rows(steps.constant(n), steps.constant(n))
-    _descriptor(op, b).unpack(products.B, Element.of(types[2]), rows, transposes_b)
+        rows = Rows(steps.constant(_ROWS), (Lanes(steps, state.WARP_IN_CTA) & 3) * _ROWS)
+        _descriptor(op, a).unpack(panels.A, Element.of(types[1]), rows, transposes_a)
+    rows = Rows(steps.constant(n))
+    _descriptor(op, b).unpack(panels.B, Element.of(types[2]), rows, transposes_b)
     tensor_cores.unpack_accumulator(op, d, types[0], _ROWS, n)
     product, negates = tensor_cores.rounding(90, True, k, types), options[:signs].count(-1) % 2
-    tensor_cores.accumulate(
-        steps, product._replace(m=_ROWS, n=n, adds=op.read(adds, "pred"), negates=negates)
-    )
+    product = product._replace(m=_ROWS, n=n, negates=negates, saturates=tensor_cores.saturates(op, types[0]))
+    tensor_cores.accumulate(steps, product._replace(adds=op.read(adds, "pred")))
     tensor_cores.write_accumulator(op, d, types[0], _ROWS, n)
     held = [each for group in (d, a) if isinstance(group, Group) for each in group.items]
     op.lands_later(held, state.MATRIX)
