@@ -76,14 +76,19 @@ def _flush(a: tz.Vector, keeps: tz.Vector) -> tz.Vector:
 
 @tz.function
 def _pick_bytes(high: tz.Vector, low: tz.Vector, selectors: tz.Vector) -> tz.Vector:
-    result = selectors & 0
-    for shift in range(0, 32, 8):
-        selector = (selectors >> shift) & 0xFF
-        byte = tz.where((selector & 4) != 0, high, low) >> (selector & 3) * 8
-        sign = tz.where((selector & 2) != 0, high, low) >> (selector & 1) * 16 + 15
-        special = tz.where(selector < 12, sign & 1, (selector > 12).to(tz.uint32)) * 0xFF
-        result |= tz.where(selector < 8, byte & 0xFF, special) << shift
-    return result
+    """A selector gives one of the eight bytes; from 8 on, an odd byte's sign; 12 gives 0, and more 0xFF."""
+    selector = selectors.bitcast(tz.uint8)
+    index, sources = (
+        tz.where(selector < 8, selector, 2 * selector + 1),
+        [low.bitcast(tz.uint8), high.bitcast(tz.uint8)],
+    )
+    picks = [
+        tz.permute(each, [at & ~3 | byte for at in range(4 * CHUNK)]) for each in sources for byte in range(4)
+    ]
+    for bit in 1, 2, 4:
+        picks = [tz.where(index & bit == bit, picks[at + 1], picks[at]) for at in range(0, len(picks), 2)]
+    is_set = tz.where(selector < 12, picks[0] > 0x7F, selector > 12)
+    return tz.where(selector < 8, picks[0], -is_set.to(tz.uint8)).bitcast(tz.uint32)
 
 
 class Lanewise(NamedTuple):

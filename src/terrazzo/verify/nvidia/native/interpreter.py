@@ -21,6 +21,8 @@ from terrazzo.verify.nvidia.native import (
 from terrazzo.verify.nvidia.native.state import GROUP, LANES, LIVE, MASK, Facts, Machine, Warp
 
 TURN = 4096  # Instructions after which a warp gives way, in case it is waiting for another.
+# Of the busiest tables. As constants, they spare each access a multiplication.
+_WIDTHS = {"steps": rows.STEP_WORDS, "cells": state.CELL_WORDS, "transitions": state.TRANSITION_WORDS}
 
 
 @tz.function
@@ -159,10 +161,15 @@ def _start(warp: Warp, cluster: tz.Index) -> None:
         )
 
 
+@tz.function
+def _view(name: str, array: tz.Tensor) -> tz.Tensor:
+    return (array.reshape(array.shape[0], _WIDTHS[name]) if name in _WIDTHS else array).unchecked()
+
+
 @tz.kernel
 def run(arrays: Machine, facts: Facts, fuel: int) -> None:
     """Runs about `fuel` instructions. When a cluster ends, it takes the launch's next."""
-    machine = Machine(*[array.unchecked() for array in arrays])
+    machine = Machine(*[_view(name, array) for name, array in zip(Machine._fields, arrays, strict=True)])
     status, clusters, warps = machine.status, machine.clusters, machine.records.shape[0]
     while fuel > 0:
         starts, cluster, is_stuck = status[rows.LIVE_WAVES] == 0, clusters[0], True

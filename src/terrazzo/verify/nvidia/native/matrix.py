@@ -313,8 +313,8 @@ def _add_narrow(warp: Warp, product: Product) -> tz.Scalar | bool:
                 totals = [_to_int32(totals[row].bitcast(tz.float32) * scales[row]) for row in rows]
                 for start in range(PREPARED + k, PREPARED + k + product.run * CHUNK, part):
                     sums = [tz.splat(0, CHUNK, tz.int32) for _ in rows]
-                    for four in range(start, start + part, 4 * CHUNK):
-                        for at in [four + each * CHUNK for each in range(4)]:
+                    for pair in range(start, start + part, 2 * CHUNK):
+                        for at in pair, pair + CHUNK:
                             columns = _floats(warp, b + at)
                             terms = [panels[a + at + row].bitcast(tz.float32) * columns for row in rows]
                             sums = [sums[row] + _to_int32(terms[row] * scales[row]) for row in rows]

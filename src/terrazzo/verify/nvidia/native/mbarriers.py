@@ -140,12 +140,13 @@ def test(warp: Warp, out: tz.Index, slots: tz.Index, parities: tz.Index, fault: 
     record = warp.record
     acquired: tz.Index = -1
     failed: tz.Index = -1
+    last, is_over = -1, 0
     for lane in range(warp.lanes):
-        if word(warp, state.ACTIVE, lane):
-            slot = word(warp, slots, lane)
+        slot, parity = word(warp, slots, lane), word(warp, parities, lane) & 1
+        if word(warp, state.ACTIVE, lane) and 2 * slot + parity != last:
+            last = 2 * slot + parity
             barrier, wait = warp.machine.mbarriers[slot], warp.machine.waits[slot, warp.number]
-            is_over = (barrier[PHASE] - barrier[FIRST_PHASE] ^ word(warp, parities, lane)) & 1
-            warp.file[out * LANES + lane] = (-is_over).to(tz.uint32)
+            is_over = (barrier[PHASE] - barrier[FIRST_PHASE] ^ parity) & 1
             wait[state.WAIT_PHASE], wait[state.WAIT_PC] = barrier[PHASE] - is_over, record[PC]
             wait[state.WAIT_TIME] = ordering.time_of(warp, THREAD)
             _check_order(warp, slot, (barrier[PHASE] - 1) * is_over, fault, _WAITS_EARLY)
@@ -154,6 +155,7 @@ def test(warp: Warp, out: tz.Index, slots: tz.Index, parities: tz.Index, fault: 
             elif slot != acquired:
                 acquired = slot
                 ordering.acquire(warp, warp.machine.mbarrier_clocks[slot, COMPLETED])
+        warp.file[out * LANES + lane] = (-is_over).to(tz.uint32)
     record[state.AWAITED] = failed + 1
     if failed >= 0:
         changes = warp.status[state.MBARRIER_CHANGES]

@@ -19,10 +19,12 @@ from terrazzo.verify.nvidia.native.state import (
     CELL_COUNT,
     CELL_WORDS,
     GRANULE,
+    KEY,
     KIND,
     LANE,
     NEW,
     NOTED,
+    NOTES,
     OLD,
     OWNERS,
     SEVERAL_LANES,
@@ -82,9 +84,11 @@ def _needs_notes(warp: Warp, cell: tz.Tensor) -> tz.Scalar | bool:
 @tz.function
 def _noted_bytes(warp: Warp, access: Access) -> tz.Index:
     """A bit for each byte of the granule for which the access's lane is noted."""
-    noted = warp.machine.noted_lanes[tz.lanes(access.granule * GRANULE, GRANULE)].to(tz.int32)
-    bits = tz.vector([1 << at for at in range(GRANULE)], tz.int32)
-    return tz.sum(tz.where(noted == access.lane, bits, 0)).to(tz.int64)
+    noted = warp.machine.noted_lanes[tz.lanes(access.granule * GRANULE, GRANULE)]
+    bits = tz.vector([1 << at % 8 for at in range(GRANULE)], tz.uint8)
+    halves = tz.where(noted == tz.splat(access.lane, GRANULE).to(tz.uint8), bits, 0).bitcast(tz.uint64)
+    low, high = [(half * 0x0101010101010101 >> 56).to(tz.int64) for half in halves]  # Adds the bytes.
+    return low | high << 8
 
 
 @tz.function
@@ -234,27 +238,31 @@ def _joined(machine: state.Machine, old: tz.Index, new: tz.Index) -> tz.Index:
 
 
 @tz.function
-def _transition(warp: Warp, access: Access, made: tz.Index) -> tuple[tz.Tensor, tz.Index]:
-    """Finds an access's transition among the `made` ones of its step, or adds it. Gives their number too."""
-    machine = warp.machine
+def _key(warp: Warp, access: Access) -> tz.Index:
+    return warp.machine.heads[access.granule].to(tz.int64) << 9 | access.size << 4 | _offset(warp, access)
+
+
+@tz.function
+def _transition(warp: Warp, access: Access, made: tz.Index) -> tuple[tz.Index, tz.Index]:
+    """Finds an access's transition among the `made` ones of its step, or adds it. Gives the new count too."""
+    machine, key = warp.machine, _key(warp, access)
     old = machine.heads[access.granule].to(tz.int64)
-    key = old << 9 | access.size << 4 | _offset(warp, access)
     slot = key * _GOLDEN >> 32 - state.TRANSITION_BITS & (1 << state.TRANSITION_BITS) - 1
     number = machine.recent[slot]
     known = machine.transitions[number]
     if (
         number >= made
-        or known[state.KEY] != key
+        or known[KEY] != key
         or (known[ASKED] and _noted_bytes(warp, access) & known[ASKED] != known[state.ANSWER])
     ):
         noted = _noted_bytes(warp, access) if old and access.lane != SEVERAL_LANES else 0
         new, asked = _extended(warp, access, old, noted)
-        fields = tz.where(asked == _UNIQUE, -1, key), old, _joined(machine, old, new), 0, asked
-        for at, value in enumerate((*fields, noted & asked)):
+        key, notes = tz.where(asked == _UNIQUE, -1, key), (machine.cells[new + 1, LANE] == NOTED).to(tz.int64)
+        for at, value in enumerate((key, old, _joined(machine, old, new), 0, asked, noted & asked, notes)):
             machine.transitions[made, at] = value
         number = machine.recent[slot] = made
         made += 1
-    return machine.transitions[number], made
+    return number, made
 
 
 @tz.function
@@ -278,17 +286,27 @@ def _stamp(warp: Warp, queue: tz.Index) -> tuple[tz.Index, tz.Index]:
 def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, data: tz.Index) -> None:
     """Tracks each lane's located access, of at most a granule. With a row of `data`, it stores them too."""
     machine, (stream, time), made = warp.machine, _stamp(warp, queue), 0
-    for lane in range(warp.lanes if data or warp.facts.checks_races else 0):
+    granules = machine.granules[tz.lanes(0, state.LANES)]
+    is_tracked = warp.facts.checks_races and tz.any(granules != state.UNTRACKED)
+    # Neighbours that share a granule take turns far apart, so that runs of lanes have the same transition.
+    stride = 1 if word(warp, counts, 0) == GRANULE else 2 if word(warp, counts, 0) == GRANULE // 2 else 4
+    last_key, number, new, notes, uses = -1, 0, 0, 0, 0
+    for turn in range(0, stride * warp.lanes if data or is_tracked else 0, stride):
+        lane = turn % state.LANES + turn // state.LANES
         count, granule = word(warp, counts, lane), machine.granules[lane]
-        if granule != state.UNTRACKED and count != 0 and warp.facts.checks_races:
+        if is_tracked and granule != state.UNTRACKED and count != 0:
             access = Access(granule, warp.places[lane], count, kind, stream, time, lane, data)
-            transition, made = _transition(warp, access, made)
-            transition[USES] += 1
-            machine.heads[granule] = new = transition[NEW]
-            if machine.cells[new + 1, LANE] == NOTED:
+            if _key(warp, access) != last_key:
+                machine.transitions[number, USES] += uses
+                number, made = _transition(warp, access, made)
+                known, uses = machine.transitions[number], 0
+                last_key, new, notes = tz.where(known[ASKED] != 0, -1, known[KEY]), known[NEW], known[NOTES]
+            machine.heads[granule], uses = new, uses + 1
+            if notes:
                 _note_lane(warp, access)
         if data:
             store_lane(warp, data, count, lane)
+    machine.transitions[number, USES] += uses
     _settle(machine, made)
 
 
@@ -302,7 +320,8 @@ def track_blocks(warp: Warp, kind: tz.Index, queue: tz.Index) -> None:
         first, chunk = at, machine.chunks[at].to(tz.int64)
         granule, place = warp.facts.shared_granule + chunk, warp.facts.shared_place + chunk * GRANULE
         access = Access(granule, place, GRANULE, kind, stream, time, SEVERAL_LANES, 0)
-        transition, made = _transition(warp, access, made)
+        number, made = _transition(warp, access, made)
+        transition = machine.transitions[number]
         old, new = transition[OLD].to(tz.int32), transition[NEW].to(tz.int32)
         while at < end and heads[machine.chunks[at]] == old:
             heads[machine.chunks[at]] = new

@@ -56,8 +56,8 @@ CELL_COUNT, SIZE_CLASS, OWNERS, NEXT_FREE = range(4)  # A header.
 # LAST_OVERWRITE is the latest history of one cell that covers its granule. Each size class has a free list.
 USED_CELLS, LAST_OVERWRITE, FREE_BLOCKS, POOL_WORDS = 0, 1, 2, 34
 # A *transition* takes some granules of one step from an OLD history to a NEW one. It serves any access with
-# its KEY, if the lane is noted for just the bytes in ANSWER, of those ASKED about.
-KEY, OLD, NEW, USES, ASKED, ANSWER = range(6)
+# its KEY whose lane is noted for just ANSWER, of the bytes ASKED about. NOTES says whether to note that lane.
+KEY, OLD, NEW, USES, ASKED, ANSWER, NOTES = range(7)
 TRANSITION_WORDS, TRANSITION_BITS = 8, 8
 BLOCK_CHUNKS = 8  # The granules in a *block*, which is a lane's share of a matrix in shared or tensor memory.
 FIRST_GRANULE, IS_TRACKED = 3, 4  # A region's further columns. The first is added to an address's granule.

@@ -1,10 +1,12 @@
 """`cvt`, between integers and floats of every width, and `mov`."""
 
+import functools
+
 import numpy as np
 
 from terrazzo.verify.emulation.arithmetic import copy_sign, pack
-from terrazzo.verify.emulation.narrow_floats import decode, encode, limits_of
-from terrazzo.verify.emulation.steps import Lanes, Unsupported, is_nan, where
+from terrazzo.verify.emulation.narrow_floats import decode, encode, limits_of, values_of
+from terrazzo.verify.emulation.steps import Lanes, Unsupported, is_nan, look_up, where
 from terrazzo.verify.nvidia.operands import Operands, kind_of
 from terrazzo.verify.nvidia.semantics.floats import FLOATS, elements
 from terrazzo.verify.nvidia.semantics.rounding import (
@@ -119,9 +121,24 @@ def _mode(op: Operands, type: str, source: str) -> str:
     return op.need(*MODES) if is_inexact else op.take(*MODES) or "rn"
 
 
+@functools.cache
+def _pairs_of_halves(type: str) -> np.ndarray:
+    """For each pair of codes, its two float16."""
+    values = np.resize(values_of(FORMATS[type]), 1 << BITS[type])
+    halves = np.where(np.isnan(values), 0x7FFF, values.astype(np.float16).view(np.uint16)).astype(np.uint32)
+    return np.asarray(halves[:, None] << 16 | halves)
+
+
 @instruction("cvt")
 def _convert(op: Operands) -> None:
     type, source = op.type(f"{_TYPES} tf32"), op.type(_TYPES)
+    if (type, op.unread) == ("f16x2", ["rn"]) and source in _CODES.split()[
+        :-1
+    ]:  # GEMMs decode weights by it.
+        (d, a), table = op.operands(2), op.steps.table(_pairs_of_halves, source.removesuffix("x2"))
+        op.write(d, type, look_up(table, op.bits(a, source).field(0, BITS[source])))
+        op.need("rn")
+        return
     values, element, d = _sources(op, type, source), type.removesuffix("x2"), op.instruction.operands[0]
     flushes, saturates = "f32" in (type, source) and op.take("ftz"), op.take("sat")
     if flushes and source == "f32":
