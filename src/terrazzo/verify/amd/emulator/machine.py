@@ -11,10 +11,10 @@ from terrazzo.verify.amd.emulator.breakpoints import NO_STOP, stop_record, wave_
 from terrazzo.verify.amd.emulator.dispatch import Shape, kernarg_segment
 from terrazzo.verify.amd.emulator.faults import collected_faults, describe_fault
 from terrazzo.verify.amd.emulator.loader import load
-from terrazzo.verify.amd.emulator.native import interpreter, state
+from terrazzo.verify.amd.emulator.native import interpreter, products, state
 from terrazzo.verify.amd.emulator.translation import Translation, load_binary
 from terrazzo.verify.emulation.launches import Buffer, Options, Resident, run_grid
-from terrazzo.verify.emulation.native import products, rows
+from terrazzo.verify.emulation.native import rows
 from terrazzo.verify.emulation.outcomes import EmulationError, Run
 from terrazzo.verify.emulation.stops import Breakpoint
 

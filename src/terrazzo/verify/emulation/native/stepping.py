@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native import crosslane, memory, products
+from terrazzo.verify.emulation.native import crosslane, memory
 from terrazzo.verify.emulation.native.lanewise import LANEWISE, Lanewise, apply
 from terrazzo.verify.emulation.native.rows import NEXT_STEP, Wave, any_lane, fail, word
 
@@ -31,7 +31,6 @@ COMMON_STEPS: tuple[Step, ...] = (
     *(crosslane.ballot, crosslane.spread, crosslane.gather, crosslane.look_up),
     *(go_to_step, fail_if),
     *(memory.load, memory.store, memory.first_at_each_place),
-    *(products.scale, products.multiply),
 )
 
 

@@ -189,7 +189,6 @@ def run(arrays: Machine, facts: Facts, fuel: int) -> None:
                 clock=machine.clocks[number],
                 lanes=facts.lanes,
                 places=machine.places,
-                matrices=machine.matrices,
                 tables=machine.tables,
                 regions=machine.regions,
                 memory=machine.memory,

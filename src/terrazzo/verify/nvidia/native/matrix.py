@@ -122,7 +122,7 @@ def _floats(warp: Warp, place: tz.Index) -> tz.Vector:
 
 
 @tz.function
-def _panel(product: Product, number: tz.Index) -> tuple[tz.Index, tz.Index, tz.Scalar]:
+def _panel(product: Product, number: tz.Index) -> tuple[tz.Index, tz.Scalar, tz.Scalar]:
     """The start, the least exponent and the sign of a panel, counting those of A and then those of B."""
     is_a = number < product.m // CHUNK
     start = tz.where(is_a, A, B - product.m // CHUNK * PANEL) + number * PANEL
@@ -149,7 +149,7 @@ def _widen(warp: Warp, product: Product, number: tz.Index) -> None:
             values *= scales
             units = tz.where(product.group > 1, 1.0, units) * _unit(scales, product.scale_exponent)
         exponents = tz.where(values == 0.0, _NO_EXPONENT, (units.bitcast(tz.int64) >> 52) - _BIAS)
-        warp.matrices[tz.lanes(panel + k * CHUNK, CHUNK)] = values
+        warp.machine.matrices[tz.lanes(panel + k * CHUNK, CHUNK)] = values
         warp.machine.panels[tz.lanes(panel + PREPARED + k * CHUNK, CHUNK)] = exponents.to(tz.int32)
 
 
@@ -173,7 +173,7 @@ def _add_wide_run(
     warp: Warp, product: Product, a: tz.Index, b: tz.Index, totals: list[tz.Vector]
 ) -> list[tz.Vector]:
     """Adds a run of products, of some rows from the place `a` on and of the columns at `b`, to `totals`."""
-    panels, wide, end, rows = warp.machine.panels, warp.matrices, CHUNK * product.run, range(_ROWS)
+    panels, wide, end, rows = warp.machine.panels, warp.machine.matrices, CHUNK * product.run, range(_ROWS)
     tops = [_exponent_of_sum(product, total) for total in totals]
     for at in range(PREPARED, PREPARED + end, CHUNK):
         exponents = panels[tz.lanes(b + at, CHUNK)]
@@ -262,7 +262,7 @@ def _prepare_narrow(warp: Warp, product: Product) -> tz.Scalar | bool:
             values = [_floats(warp, panel + 2 * at + half * CHUNK) for half in (0, 1)]
             for half in tz.unrolled(2):
                 scaled = values[half] * scales
-                factors = _including(factors, scaled if product.blocks else values[half])
+                factors = _including(factors, scaled)
                 panels[tz.lanes(panel + PREPARED + 2 * at + half * CHUNK, CHUNK)] = scaled.bitcast(tz.int32)
             fields = _paired_exponents(*values)
             exponents = tz.where(fields == 0, _NO_PAIR, tz.maximum(fields, floor) + offsets)

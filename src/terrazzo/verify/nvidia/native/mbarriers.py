@@ -155,7 +155,7 @@ def test(warp: Warp, out: tz.Index, slots: tz.Index, parities: tz.Index, fault: 
             elif slot != acquired:
                 acquired = slot
                 ordering.acquire(warp, warp.machine.mbarrier_clocks[slot, COMPLETED])
-        warp.file[out * LANES + lane] = (-is_over).to(tz.uint32)
+        warp.file[out * LANES + lane] = tz.where(is_over != 0, state.ALL_LANES, 0)
     record[state.AWAITED] = failed + 1
     if failed >= 0:
         changes = warp.status[state.MBARRIER_CHANGES]

@@ -82,11 +82,16 @@ def _needs_notes(warp: Warp, cell: tz.Tensor) -> tz.Scalar | bool:
 
 
 @tz.function
+def _in_each_byte(number: tz.Index) -> tz.Vector:
+    return tz.splat(number, GRANULE).to(tz.uint8)
+
+
+@tz.function
 def _noted_bytes(warp: Warp, access: Access) -> tz.Index:
     """A bit for each byte of the granule for which the access's lane is noted."""
     noted = warp.machine.noted_lanes[tz.lanes(access.granule * GRANULE, GRANULE)]
     bits = tz.vector([1 << at % 8 for at in range(GRANULE)], tz.uint8)
-    halves = tz.where(noted == tz.splat(access.lane, GRANULE).to(tz.uint8), bits, 0).bitcast(tz.uint64)
+    halves = tz.where(noted == _in_each_byte(access.lane), bits, 0).bitcast(tz.uint64)
     low, high = [(half * 0x0101010101010101 >> 56).to(tz.int64) for half in halves]  # Adds the bytes.
     return low | high << 8
 
@@ -94,8 +99,8 @@ def _noted_bytes(warp: Warp, access: Access) -> tz.Index:
 @tz.function
 def _note_lane(warp: Warp, access: Access) -> None:
     at, noted = tz.lanes(access.granule * GRANULE, GRANULE), warp.machine.noted_lanes
-    offsets = tz.vector(list(range(GRANULE)), tz.uint8) - _offset(warp, access).to(tz.uint8)
-    noted[at] = tz.where(offsets < access.size.to(tz.uint8), access.lane.to(tz.uint8), noted[at])
+    offsets = tz.vector(list(range(GRANULE)), tz.uint8) - _in_each_byte(_offset(warp, access))
+    noted[at] = tz.where(offsets < _in_each_byte(access.size), _in_each_byte(access.lane), noted[at])
 
 
 @tz.function
@@ -285,12 +290,14 @@ def _stamp(warp: Warp, queue: tz.Index) -> tuple[tz.Index, tz.Index]:
 @tz.function
 def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, data: tz.Index) -> None:
     """Tracks each lane's located access, of at most a granule. With a row of `data`, it stores them too."""
-    machine, (stream, time), made = warp.machine, _stamp(warp, queue), 0
+    machine, (stream, time) = warp.machine, _stamp(warp, queue)
     granules = machine.granules[tz.lanes(0, state.LANES)]
     is_tracked = warp.facts.checks_races and tz.any(granules != state.UNTRACKED)
     # Neighbours that share a granule take turns far apart, so that runs of lanes have the same transition.
     stride = 1 if word(warp, counts, 0) == GRANULE else 2 if word(warp, counts, 0) == GRANULE // 2 else 4
-    last_key, number, new, notes, uses = -1, 0, 0, 0, 0
+    made: tz.Index = 0
+    number: tz.Index = 0
+    last_key, new, notes, uses = -1, 0, 0, 0
     for turn in range(0, stride * warp.lanes if data or is_tracked else 0, stride):
         lane = turn % state.LANES + turn // state.LANES
         count, granule = word(warp, counts, lane), machine.granules[lane]
@@ -313,7 +320,8 @@ def track_lanes(warp: Warp, counts: tz.Index, kind: tz.Index, queue: tz.Index, d
 @tz.function
 def track_blocks(warp: Warp, kind: tz.Index, queue: tz.Index) -> None:
     """Tracks an access of the whole warp to the located blocks, a run of equal histories at a time."""
-    machine, (stream, time), made, at = warp.machine, _stamp(warp, queue), 0, 0
+    machine, (stream, time), at = warp.machine, _stamp(warp, queue), 0
+    made: tz.Index = 0
     end = warp.status[state.LOCATED_BLOCKS] * state.BLOCK_CHUNKS * warp.facts.checks_races
     heads = machine.heads[warp.facts.shared_granule :]
     while at < end:

@@ -134,7 +134,7 @@ class Machine(NamedTuple):
     places: tz.Tensor  # For each lane, the offset in `memory` that its access has been resolved to.
     granules: tz.Tensor  # Likewise, its index in `heads`.
     chunks: tz.Tensor  # The granules of the located blocks, counted from the start of `shared`.
-    transitions: tz.Tensor
+    transitions: tz.Tensor  # Those of the running step.
     recent: tz.Tensor  # By the hash of a key, the transition that last had it.
     matrices: tz.Tensor
     panels: tz.Tensor
@@ -168,7 +168,6 @@ class Warp(NamedTuple):
     # For the steps that both emulators have.
     lanes: tz.Index
     places: tz.Tensor
-    matrices: tz.Tensor
     tables: tz.Tensor
     regions: tz.Tensor
     memory: tz.Tensor

@@ -1,7 +1,7 @@
 """The loop that runs clusters of workgroups, wave by wave and step by step, and the steps that steer it."""
 
 import terrazzo as tz
-from terrazzo.verify.amd.emulator.native import matrix, memory, ordering, state
+from terrazzo.verify.amd.emulator.native import matrix, memory, ordering, products, state
 from terrazzo.verify.amd.emulator.native.state import ROW, Wave
 from terrazzo.verify.emulation.native import crosslane, rows
 from terrazzo.verify.emulation.native.rows import CHUNK, POISON, fail, fill, word
@@ -26,7 +26,7 @@ STEPS = (
     *(crosslane.scatter, jump, give_way),
     *(memory.locate_global, memory.locate_lds, memory.locate_scratch),
     *(ordering.issue, ordering.retire, ordering.undo_load, ordering.signal, ordering.wait_at, ordering.end),
-    *(matrix.unpack, matrix.multiply_sparse, matrix.pack),
+    *(matrix.unpack, products.scale, products.multiply, matrix.multiply_sparse, matrix.pack),
 )
 _ARGUMENT_COUNTS = argument_counts(STEPS)
 

@@ -4,8 +4,8 @@ A *layout* is a table with an offset into the matrix for each run of 16 lanes of
 """
 
 import terrazzo as tz
+from terrazzo.verify.amd.emulator.native.products import ACCUMULATOR, SCALES, A, B
 from terrazzo.verify.amd.emulator.native.state import ROW, Wave
-from terrazzo.verify.emulation.native.products import ACCUMULATOR, SCALES, A, B
 from terrazzo.verify.emulation.native.rows import CHUNK, read, word, write
 
 RUN = 16

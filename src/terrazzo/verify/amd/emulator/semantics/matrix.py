@@ -12,15 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from terrazzo.verify.amd.emulator.native import matrix
+from terrazzo.verify.amd.emulator.native import matrix, products
 from terrazzo.verify.amd.emulator.native.matrix import RUN
+from terrazzo.verify.amd.emulator.native.products import ACCUMULATOR, SCALES, UNUSED
 from terrazzo.verify.amd.emulator.operands import BITS, Operands
 from terrazzo.verify.amd.emulator.semantics.table import expand, instruction
 from terrazzo.verify.amd.isa.instructions import Constant, Register
 from terrazzo.verify.emulation.arithmetic import pack
 from terrazzo.verify.emulation.narrow_floats import bits_of, values_of
-from terrazzo.verify.emulation.native import products
-from terrazzo.verify.emulation.native.products import ACCUMULATOR, SCALES, UNUSED
 from terrazzo.verify.emulation.steps import Lanes, Unsupported
 
 _WHOLE_WORDS = {"f32": matrix.FLOAT32, "xf32": matrix.FLOAT32, "f64": matrix.FLOAT64, "i32": matrix.INT32}

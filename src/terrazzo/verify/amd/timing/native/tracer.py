@@ -8,7 +8,7 @@ from typing import NamedTuple
 import terrazzo as tz
 from terrazzo.verify.amd.emulator.native import interpreter, memory, ordering, state
 from terrazzo.verify.amd.emulator.native.state import ROW
-from terrazzo.verify.emulation.native import crosslane, products, rows
+from terrazzo.verify.emulation.native import crosslane, rows
 from terrazzo.verify.emulation.native import memory as transfers
 from terrazzo.verify.emulation.native.rows import fail, fill, word
 from terrazzo.verify.emulation.native.stepping import COMMON_STEPS, Step, argument_counts, take_step
@@ -214,7 +214,7 @@ _REPLACED: dict[Step, Step] = {
     ordering.wait_at: wait_at,
     ordering.end: end,
 }
-_KEPT = {*COMMON_STEPS, crosslane.scatter} - {products.scale, products.multiply}
+_KEPT = {*COMMON_STEPS, crosslane.scatter}
 STEPS = tuple(_REPLACED.get(step, step if step in _KEPT else _nothing) for step in interpreter.STEPS)
 _ARGUMENT_COUNTS = argument_counts(STEPS)
 

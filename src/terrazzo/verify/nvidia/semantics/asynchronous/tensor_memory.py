@@ -165,7 +165,8 @@ def _wait(op: Operands) -> None:
 
 def _load(origin: Address, starts: list[int], offsets: np.ndarray) -> list[Lanes]:
     """Loads a word for each lane from each start. The lanes' `offsets` fill a block."""
-    steps, words = origin.value.steps, []
+    steps = origin.value.steps
+    words: list[Lanes] = []
     chunks, own = (steps.per_lane(each.tolist()) for each in (offsets[offsets % GRANULE == 0], offsets))
     for first in range(0, len(starts), LANES):
         some = starts[first : first + LANES]

@@ -1,7 +1,8 @@
-"""Steps that multiply matrices, once an emulator's own step has unpacked them to float64."""
+"""Steps that multiply matrices, once `matrix.unpack` has decoded them to float64."""
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.rows import CHUNK, Wave
+from terrazzo.verify.amd.emulator.native.state import Wave
+from terrazzo.verify.emulation.native.rows import CHUNK
 
 # Where each matrix starts. A is held as [k][m], and B as [k][n], like their scales.
 # There is room for M = 128, N = 256 and K = 64.
