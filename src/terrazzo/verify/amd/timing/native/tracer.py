@@ -41,7 +41,6 @@ class Wave(NamedTuple):
     record: tz.Tensor
     file: tz.Tensor
     places: tz.Tensor
-    matrices: tz.Tensor  # Empty: no product is computed.
     tables: tz.Tensor
     regions: tz.Tensor
     memory: tz.Tensor  # All of the host's, as bytes from `origin`. Zeros, LDS and scratch come first.
@@ -290,7 +289,6 @@ def run(
                 record=records.unchecked()[number],
                 file=files.unchecked()[number],
                 places=places.unchecked(),
-                matrices=places[:0],
                 tables=tables.unchecked(),
                 regions=regions.unchecked(),
                 memory=private.unchecked(),
