@@ -3,7 +3,7 @@
 Whatever the index tensors hold, a lookup reads only inside them and yields only rows that exist.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import terrazzo as tz
 from terrazzo.ops.attn.gqa.cache import tile_width
@@ -67,14 +67,18 @@ class Fragment(NamedTuple):
 class Rows(NamedTuple):
     """Queries or keys. Each tensor is [pages, slots, columns], or [pages, columns] for pages of one row.
 
-    `scales` has an E8M0 byte for each `groups_per_scale` times SCALE_GROUP of `data`. `rope` replaces `data`
-    from PACKED_CODES on.
+    `scales` has an E8M0 byte for each SCALE_GROUP of `data`, or if `is_coarse` for each two. `rope` replaces
+    `data` from PACKED_CODES on.
     """
 
     data: tz.Tensor
     scales: OptionalTensor
     rope: OptionalTensor
-    groups_per_scale: int = 1
+    is_coarse: Literal[True] | None = None  # None, unlike False, is still a constant inside a kernel
+
+    @tz.function
+    def values_per_scale(self) -> int:
+        return SCALE_GROUP if self.is_coarse is None else 2 * SCALE_GROUP
 
     @tz.function
     def page_size(self) -> tz.Index:
@@ -105,8 +109,8 @@ class Rows(NamedTuple):
     @tz.function
     def scales_of(self, location: Location) -> tz.Vector:
         """The scale of each SCALE_GROUP of a row."""
-        stored = _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // SCALE_GROUP // self.groups_per_scale)]
-        if self.groups_per_scale == 1:
+        stored = _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // self.values_per_scale())]
+        if self.is_coarse is None:
             return stored
         return (stored.bitcast(tz.uint8).to(tz.uint16) * 0x101).bitcast(stored.dtype)  # each byte twice
 
@@ -122,9 +126,7 @@ class Rows(NamedTuple):
         stored = [self.read(each, column, count, widths, in_rope=False) for each in locations]
         if self.scales is None:
             return [Fragment(_convert_exactly(each, dtype)) for each in stored]
-        scales = [
-            _row(self.scales, each)[column // (SCALE_GROUP * self.groups_per_scale)] for each in locations
-        ]
+        scales = [_row(self.scales, each)[column // self.values_per_scale()] for each in locations]
         return [
             Fragment(dequantize(codes, scale, dtype), codes, scale)
             for codes, scale in zip(stored, scales, strict=True)
@@ -143,13 +145,13 @@ class Rows(NamedTuple):
 def rows_of(data: tz.Tensor, rope: OptionalTensor, scales: OptionalTensor) -> Rows:
     """Make `Rows` of an operator's tensors, dropping any axis for their one KV head."""
     data, rope, scales = [t[:, :, 0] if t is not None and t.ndim == 4 else t for t in (data, rope, scales)]
-    groups_per_scale = 1 if rope is None or scales is None else 2
+    is_coarse: Literal[True] | None = None if rope is None or scales is None else True
     if rope is not None and scales is None:
         scales = data[:, PACKED_CODES:] if data.ndim == 2 else data[:, :, PACKED_CODES:]
     if scales is None:
         return Rows(data, None, None)
     codes = data.view(tz.float8_e4m3fn) if data.dtype is tz.uint8 else data
-    return Rows(codes, scales.view(tz.float8_e8m0fnu), rope, groups_per_scale)
+    return Rows(codes, scales.view(tz.float8_e8m0fnu), rope, is_coarse)
 
 
 class KeyList(NamedTuple):
