@@ -6,12 +6,15 @@ Each generator takes a dtype, and yields an op's name, its inputs in order, and 
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 
 from terrazzo.integrations.tensorflow.kernels.formulas import FORMULAS, USES
 
 rng = np.random.default_rng(0)
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -1.0, 2.0, 0.5, -2.5, 6.0, 30.0, -30.0, 1e-3]
+EXTREMES = [*SPECIAL, -0.0, 1.0, 3.0, 88.5, -88.5, 100.0, -100.0, 8388609.0]
+EXTREMES += [sign * size for sign in (1, -1) for size in (2e-38, 1e-30, 1e-20, 1e-10, 1e10, 1e20, 3e38)]
 SHAPES = [(), (1,), (0, 3), (7,), (3, 1, 5), (37, 1031)]
 BROADCASTS = [
     ((), (5,)),
@@ -31,6 +34,14 @@ def signed(shape, dtype):
         return np.asarray(rng.integers(np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2, shape, dtype))
     values = np.asarray(rng.standard_normal(shape))
     return np.asarray(values > 0) if np.dtype(dtype) == bool else np.asarray(2 * values).astype(dtype)
+
+
+def spiked(x):
+    """Replace some floats by special ones, whose sums and products do not depend on their order."""
+    if x.dtype.kind not in "fV":
+        return x
+    is_replaced = rng.random(x.shape) < rng.choice([0.02, 0.3, 1])
+    return np.where(is_replaced, rng.choice([*SPECIAL[:5], -0.0], x.shape), x).astype(x.dtype)
 
 
 def ints(*values, dtype=np.int32):
@@ -96,6 +107,10 @@ def reductions(dtype):
         pairs = np.array(list(itertools.product(SPECIAL, SPECIAL)), dtype)
         for name in ("Sum", "Prod", "Max", "Min", "ArgMax", "ArgMin"):
             yield name, pairs, np.int32(1)
+        top = float(ml_dtypes.finfo(dtype).max)
+        ends = np.array(list(itertools.product([*SPECIAL[:3], top, -top], repeat=3)), dtype)
+        for name in ("ArgMax", "ArgMin"):
+            yield name, ends, np.int32(1)
 
 
 def losses(dtype):

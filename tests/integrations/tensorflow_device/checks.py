@@ -32,6 +32,7 @@ import terrazzo as tz
 from terrazzo.bench.tensorflow import Sizes, Training, round_trip, stress
 from terrazzo.integrations import tensorflow as tz_tf
 from terrazzo.integrations.tensorflow import ordering
+from terrazzo.integrations.tensorflow.kernels.formulas import FORMULAS, USES
 from terrazzo.integrations.tensorflow.table import OPS
 from terrazzo.ops.gemm.reference import relative_row_error, worst_row_error
 from terrazzo.runtime.streams.cpu import native_streams
@@ -306,7 +307,7 @@ def difference(name, inputs, attributes, dtype):
     return None
 
 
-def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True, step=1):
+def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True, step=1, alter=lambda x: x):
     """Compare one in `step` of each op's cases, and return the names of the ops."""
     compared, failures, runs_here = Counter(), {}, functools.cache(has_kernel)
     for generator in CASES["GENERATORS"]:
@@ -314,6 +315,7 @@ def assert_ops_as_on_the_cpu(dtype, is_wanted=lambda name: True, step=1):
             attributes = inputs.pop() if isinstance(inputs[-1], dict) else {}
             if is_wanted(name) and runs_here(name, dtype):
                 compared[name] += 1
+                inputs = tf.nest.map_structure(alter, inputs)
                 if not (compared[name] - 1) % step and (found := difference(name, inputs, attributes, dtype)):
                     shown = tf.nest.map_structure(lambda x: x.tolist() if x.size < 7 else x.shape, inputs)
                     failures.setdefault(name, []).append(
@@ -340,6 +342,41 @@ def check_other_dtypes_against_the_cpu():
 def slow_check_every_op_in_every_dtype():
     for dtype in (np.float32, *OTHER_DTYPES):
         assert assert_ops_as_on_the_cpu(dtype)
+
+
+def slow_check_every_op_with_special_values():
+    undefined = {"Cast", "ResourceScatterDiv"}  # for the first TensorFlow has no answer, and it refuses 0
+    for dtype, step in ((np.float32, 1), (ml_dtypes.bfloat16, 3), (np.float16, 3)):
+        assert assert_ops_as_on_the_cpu(dtype, lambda name: name not in undefined, step, CASES["spiked"])
+
+
+def slow_check_formulas_at_the_extremes():
+    """TensorFlow's vector code and its scalar code overflow at different points, and both flush subnormals.
+
+    So a result is right if either gives it, or if TensorFlow does in float64.
+    """
+    for name, use in USES.items():
+        if use.family not in ("elementwise", "same_shapes", "equality") or name == "SelectV2":
+            continue
+        if not has_kernel(name, np.float32):
+            continue
+        count = FORMULAS[use.formula].arity - (use.attribute == "alpha")
+        inputs = list(np.array(list(itertools.product(CASES["EXTREMES"], repeat=count)), np.float32).T.copy())
+        (ours,), (theirs,) = (outcome(device, name, inputs, {}) for device in (DEVICE, CPU))
+        agree = functools.partial(
+            np.isclose, rtol=2e-5, atol=1e-7 if name == "Elu" else 2e-38, equal_nan=True
+        )
+        for at in np.flatnonzero(~agree(ours, theirs)):
+            alone = [[x[at].astype(dtype) for x in inputs] for dtype in (np.float32, np.float64)]
+            answers = [outcome(CPU, name, each, {})[0] for each in alone]
+            assert agree(ours[at], answers).any(), (name, alone[0], ours[at], theirs[at], answers)
+
+
+def check_signs_of_zero_and_updates_that_are_nan():
+    assert not np.signbit(on(DEVICE, tf.sign, np.float32([-0.0, 0.0]))).any()
+    held, updates = np.float32([[1, math.nan, 3]]), np.float32([[math.nan, 2, 2]])
+    for name in ("ResourceScatterMin", "ResourceScatterMax"):
+        assert not difference(name, [held, np.int32([0]), updates], {}, np.float32)
 
 
 def check_functions_in_their_tails():
@@ -748,6 +785,39 @@ def slow_check_other_keras_models():
                 np.testing.assert_allclose(ours, train(CPU, middle, policy), rtol=tolerance)
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+def slow_check_a_decoder_with_a_lora_trains_as_on_the_cpu():
+    keras, layers, w = tf.keras, tf.keras.layers, quantized(32, 32)
+    tokens = np.random.default_rng(0).integers(0, 24, (28, 9), np.int32)
+    x, y = tokens[:, :-1], tokens[:, 1:]
+
+    def decoder(frozen):
+        inputs = keras.Input((8,), dtype="int32")
+        h = layers.Embedding(24, 32)(inputs)
+        normal = layers.RMSNormalization()(h)
+        h += layers.GroupQueryAttention(8, 4, 2, dropout=0.1)(normal, normal, use_causal_mask=True)
+        h = layers.Lambda(frozen, (8, 32))(h) + layers.Dense(32)(layers.Dense(4)(h))
+        return keras.Model(inputs, layers.Dense(24)(h))
+
+    def train(device, frozen):
+        keras.utils.set_random_seed(0)
+        with tf.device(device), tempfile.TemporaryDirectory() as folder:
+            model, loaded = decoder(frozen), decoder(frozen)
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
+            model.compile(keras.optimizers.AdamW(1e-2, global_clipnorm=0.5), loss, jit_compile=False)
+            history = model.fit(x, y, 8, 3, validation_split=0.2, shuffle=False, verbose=0).history
+            model.save_weights(path := f"{folder}/model.weights.h5")
+            loaded.load_weights(path)
+            assert np.array_equal(loaded(x), model(x))
+            return [*history["loss"], *history["val_loss"]]
+
+    with soft_placement():
+        weight = tz_tf.upload(w)
+        with tz.check_streams():
+            ours = train(DEVICE, lambda h: tz_tf.linear(h, weight))
+        theirs = train(CPU, lambda h: tf.matmul(h, w.dequantize(), transpose_b=True))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
 def check_updates_in_place_spare_earlier_values():

@@ -33,7 +33,7 @@ def _uses() -> Iterator[tuple[str, tz.DType, Any, tuple[Any, ...]]]:
     yield "copy", tz.uint8, movement.copy, (memory, words)
     yield "move_rows", tz.uint8, movement.move_rows, (memory, words)
     yield "reduce", tz.float32, reductions.reduce, (float_stack, float_matrix, int, int)
-    yield "find_extreme", tz.float32, reductions.find_extreme, (float_stack, words, int)
+    yield "find_extreme", tz.float32, reductions.find_extreme, (float_stack, words, int, int)
     yield "uniform", tz.float32, uniform.uniform, (floats, int, int, int, int)
 
 

@@ -70,7 +70,8 @@ FAMILY(find_extreme) {
   char *values = widened(call, &x).data;
   PASS(call, values, product(&x.shape, 0, axis), x.shape.sizes[axis], product(&x.shape, axis + 1, rank));
   PASS(call, places.data, places.count);
-  pass_integer(call, call->node->op->variant);
+  int64_t limit = x.dtype == TF_HALF ? 0x477FE000 : x.dtype == TF_BFLOAT16 ? 0x7F7F0000 : 0x7F7FFFFF;
+  pass_words(call, WORDS(call->node->op->variant, limit));
   launch(call, "find_extreme", TF_FLOAT);
   store(call, &out, &places);
 }

@@ -123,7 +123,7 @@ def absolute(x: tz.Vector) -> Any:
 
 @_for("Sign")
 def sign(x: tz.Vector) -> Any:
-    return tz.where(x > 0, 1.0, tz.where(x < 0, -1.0, x))
+    return tz.where(x > 0, 1.0, tz.where(x < 0, -1.0, tz.abs(x)))
 
 
 @_for("Square")

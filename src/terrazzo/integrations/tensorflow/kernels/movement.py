@@ -10,14 +10,26 @@ _BLOCK_ROWS, _LONG_ROW, _SHORT_ROW = 16, 2048, 64
 # A scatter's workgroups share the columns, so that repeated indices take their turns in order.
 _SCATTERED_COLUMNS = 256
 
+
+@tz.function
+def _lesser(held: tz.Vector, update: tz.Vector) -> tz.Vector:
+    """Unlike `Minimum`, TensorFlow's scatter passes over an update that is NaN."""
+    return tz.where(update < held, update, held)
+
+
+@tz.function
+def _greater(held: tz.Vector, update: tz.Vector) -> tz.Vector:
+    return tz.where(update > held, update, held)
+
+
 # What a scatter does with the float32 that is there. Two further modes copy, in any dtype.
 COMBINERS = {
     "Add": formulas.add,
     "Sub": formulas.subtract,
     "Mul": formulas.multiply,
     "Div": formulas.divide,
-    "Min": formulas.minimum,
-    "Max": formulas.maximum,
+    "Min": _lesser,
+    "Max": _greater,
 }
 GATHER, OVERWRITE = -2, -1
 

@@ -57,11 +57,11 @@ def reduce(x: tz.Tensor, out: tz.Tensor, reduction: int, divisor: int) -> None:
 
 
 @tz.kernel
-def _find_extreme(x: tz.Tensor, out: tz.Tensor, sign: int) -> None:
+def _find_extreme(x: tz.Tensor, out: tz.Tensor, sign: int, limit: tz.Scalar) -> None:
     first, last = my_share(out.shape[0])
     for unit in range(first, last):
         member, column = divmod(unit, x.shape[2])
-        best, place = -math.inf, 0
+        best, place = -limit.to(tz.int32).bitcast(tz.float32), 0
         for index in range(x.shape[1]):
             value = x[member, index, column] * sign
             if value > best:
@@ -70,9 +70,12 @@ def _find_extreme(x: tz.Tensor, out: tz.Tensor, sign: int) -> None:
 
 
 @tz.program
-def find_extreme(x: tz.Tensor, out: tz.Tensor, sign: int) -> None:
-    """Find the first greatest of `x * sign`. NaN is passed over, as in TensorFlow."""
-    _find_extreme[workgroups_for(out.shape[0], out.shape[0] * x.shape[1])](x, out, sign)
+def find_extreme(x: tz.Tensor, out: tz.Tensor, sign: int, limit: int) -> None:
+    """Find the first greatest of `x * sign`. `limit` is the op's largest finite number, as a float32's bits.
+
+    As in TensorFlow, NaN and whatever does not exceed `-limit` are passed over, and the default is 0.
+    """
+    _find_extreme[workgroups_for(out.shape[0], out.shape[0] * x.shape[1])](x, out, sign, limit)
 
 
 @tz.function
