@@ -4,6 +4,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+import tiers
 from gpu_builds import with_tools
 from rich.console import Console
 from tiers import slow
@@ -11,9 +12,11 @@ from typer.testing import CliRunner
 
 import terrazzo as tz
 from terrazzo.bench import gpus
+from terrazzo.bench.counts import other_gemms
 from terrazzo.bench.gpus import Figures, judge
 from terrazzo.bench.report import Report
 from terrazzo.cli import app
+from terrazzo.host.tensors import numpy_dtype
 from terrazzo.lang.hardware.banks import Banks
 from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.assembly import CLASSES, InstructionMix
@@ -42,13 +45,42 @@ def test_one_chip_beside_triton(monkeypatch):
     assert len(report["goals"]) == 5 and all(goal["met"] is not None for goal in report["goals"])
 
 
+@tiers.slow
+@pytest.mark.parametrize("kind", other_gemms.KINDS, ids="-".join)
+def test_tritons_other_gemms_compute_their_products(kind):
+    pytest.importorskip("triton")
+    pytest.importorskip("amd_assembly")
+    rng, (m, n, k) = np.random.default_rng(0), (48, 128, 256)
+    x_dtype, w_dtype, has_scales, _ = other_gemms.KINDS[kind]
+    x, w = (rng.integers(-8, 8, (rows, k)) for rows in (m, n))
+    scales = np.exp2(rng.uniform(-3, 3, (n, 2))).astype(np.float32) if has_scales else None
+    codes = w[:, ::2] & 15 | w[:, 1::2] << 4 if has_scales else w
+    out = np.zeros((m, n), ml_dtypes.bfloat16)
+    operands = x.astype(numpy_dtype(x_dtype)), codes.astype(numpy_dtype(w_dtype)), scales
+    other_gemms.compile_triton(CHIPS["gfx1100"], kind, 32, 4).emulate((2, 1), (*operands, out, m, n, k))
+    expected = x @ (w * scales.repeat(128, 1) if has_scales else w).T
+    np.testing.assert_allclose(out.astype(float), expected, rtol=1e-2, atol=1e-2)
+
+
+@tiers.slow
+def test_other_gemms_are_counted():
+    report = json.loads(bench("--gpus", "gfx1100", "--op", "other_gemms", "--peers", "none", "--json").stdout)
+    counts = report["other_gemms"]
+    assert len(counts) == 3 and all(
+        each["per_matrix_instruction"] > 1 and not each["spills"] for each in counts
+    )
+
+
 def test_bank_conflicts_would_be_seen(monkeypatch):
     monkeypatch.setattr(Banks, "conflicts", lambda self, *access: 1)
     target = CHIPS["gfx950"]
     assert gpus._bank_conflict_cycles(target, gpus.chosen_config(target), tz.float8_e4m3fn) > 0
 
 
-@pytest.mark.parametrize(("chip", "descriptors"), [("gfx942", False), ("gfx1250", True)])
+@pytest.mark.parametrize(
+    ("chip", "descriptors"),
+    [("gfx942", False), ("gfx1250", True), pytest.param("gfx1100", False, marks=tiers.slow)],
+)
 def test_the_triton_kernel_computes_the_same_product(chip, descriptors):
     pytest.importorskip("triton")
     pytest.importorskip("amd_assembly")

@@ -60,6 +60,7 @@ _ELEMENTS = {
     "float8_e4m3fnuz": "fp8e4b8",
     "int64": "i64",
     "int32": "i32",
+    "int8": "i8",
     "uint8": "u8",
 }
 
@@ -92,7 +93,7 @@ def cross_compile(function: Any, arguments: Sequence[Any], target: GpuTarget, **
     triton, backend = load("triton"), TRITON_BACKENDS[target.backend.name]
     signature, constants, hints = {}, {}, {}
     for at, (parameter, value) in enumerate(zip(function.params, arguments, strict=True)):
-        if parameter.is_constexpr or (type(value) is int and value == 1):
+        if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
             signature[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, np.ndarray):
             signature[parameter.name], hints[at,] = f"*{_ELEMENTS[value.dtype.name]}", backend.pointer_hints

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import terrazzo as tz
+from terrazzo.bench.counts import other_gemms
 from terrazzo.bench.counts import suite as counts
 from terrazzo.bench.counts.cases import CASES
 from terrazzo.bench.cross_compile import TRITON_BACKENDS, TritonBinary, cross_compile
@@ -59,14 +60,15 @@ class Facts(NamedTuple):
     flydsl: float | None = None  # its instructions for each such one; as docs/benchmarks.md counts them
     is_fnuz: bool = False
     has_tensor_copies: bool = False
-    has_fp8: bool = True  # else Triton takes bytes, and decodes them in software as we do
+    as_bytes: DType | None = None  # without FP8, Triton takes these, and decodes them in software as we do
 
 
 _FACTS = {
     "gfx942": Facts((16, 16, 32), 3.5, is_fnuz=True),
     "gfx950": Facts((16, 16, 128), 11.0),
+    **dict.fromkeys(("gfx1100", "gfx1151"), Facts((16, 16, 16), as_bytes=tz.int8)),
     "gfx1250": Facts((16, 16, 128), 17.8, has_tensor_copies=True),
-    "sm_80": Facts((16, 8, 32), has_fp8=False),
+    "sm_80": Facts((16, 8, 32), as_bytes=tz.uint8),
     "sm_89": Facts((16, 8, 32)),
     "sm_90": Facts((16, 8, 32), has_tensor_copies=True),
     "sm_100": Facts((16, 8, 32), has_tensor_copies=True),
@@ -267,7 +269,7 @@ def compile_triton(target: GpuTarget, config: TritonConfig) -> TritonBinary:
     from terrazzo.bench.triton_kernels import block_scaled_gemm
 
     codes = tz.float8_e4m3fnuz if facts_of(target).is_fnuz else tz.float8_e4m3fn
-    codes = codes if facts_of(target).has_fp8 else tz.uint8
+    codes = facts_of(target).as_bytes or codes
     tensors = [np.empty(0, numpy_dtype(each)) for each in (codes, codes, tz.float32, tz.float32, tz.bfloat16)]
     arguments = *tensors, *PROBLEM, PROBLEM[2] // TILE, config.block_m, TILE, config.descriptors
     options = {"num_warps": config.waves, "num_stages": config.stages}
@@ -314,8 +316,8 @@ def _measure_gemm(target: GpuTarget, has_peer: bool) -> tuple[list[Figures], Ite
 
 
 def _kernel_names(listed: str | None) -> list[str]:
-    known = [FP8_GEMM, *CASES]
-    names = known if listed in (None, "all") else split_list(str(listed))
+    usual = [FP8_GEMM, *CASES]
+    names, known = usual if listed in (None, "all") else split_list(str(listed)), [*usual, other_gemms.NAME]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"--op has {unknown[0]!r}; with --gpus it should list some of {', '.join(known)}")
     return names
@@ -339,6 +341,7 @@ def run(options: Options, progress: Progress) -> Report:
     figures: list[Figures] = []
     goals: list[Goal] = []
     rows: list[counts.Row] = []
+    others: list[other_gemms.Count] = []
     for target in targets:
         has_peer = has_triton and target.backend.name in TRITON_BACKENDS
         if FP8_GEMM in kernels:
@@ -346,11 +349,17 @@ def run(options: Options, progress: Progress) -> Report:
             measured, judged = _measure_gemm(target, has_peer)
             figures += measured
             goals += judged
+        if other_gemms.NAME in kernels:
+            progress(f"{target.name}: {other_gemms.NAME}")
+            others += other_gemms.measure(target, facts_of(target).shape, has_peer)
         if examples := [name for name in kernels if name in CASES]:
             rows += counts.measure(examples, target, has_peer, progress)
     counted = counts.report(rows)
     data = {"static": True, "problem": PROBLEM, "versions": versions, "figures": figures, "skipped": skipped}
     sections = [*describe(figures, versions, skipped), *counted.sections]
+    if others:
+        data, goals = {**data, other_gemms.NAME: others}, [*goals, *other_gemms.judge(others)]
+        sections.append(other_gemms.table(others))
     return Report([*goals, *counted.goals], {**data, **counted.data}, sections, counted.is_correct)
 
 

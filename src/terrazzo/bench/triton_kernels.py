@@ -41,9 +41,40 @@ def block_scaled_gemm(
         ):  # Triton's one software FP8, in which the codes are worth 1/256 and none is NaN
             a, b = a.to(tl.float8e4b15, bitcast=True), b.to(tl.float8e4b15, bitcast=True)
             a, b, scale = a.to(tl.float16), b.to(tl.float16), scale * 65536.0
+        elif a.dtype == tl.int8:  # the same by hand, since Triton lacks that type on AMD's chips
+            a = (a.to(tl.int16) << 7 & -0x4080).to(tl.float16, bitcast=True)
+            b = (b.to(tl.int16) << 7 & -0x4080).to(tl.float16, bitcast=True)
+            scale *= 65536.0
         total = tl.fma(tl.dot(a, b), scale[:, None], total)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     tl.store(out + (rows[:, None] * n + columns[None, :]), total.to(tl.bfloat16), inside)
+
+
+@triton.jit
+def dense_gemm(
+    x: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """GEMM of floats or of int8. With `w_scale`, w is int4 in groups of BLOCK_K, which divides K."""
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    CODES: tl.constexpr = 1 if w_scale is None else 2
+    w_rows = tl.minimum(columns, n - 1)
+    x_tile = x + (tl.minimum(rows, m - 1)[:, None] * k + tl.arange(0, BLOCK_K)[None, :])
+    w_tile = w + (w_rows[:, None] * tl.multiple_of(k // CODES, 16) + tl.arange(0, BLOCK_K // CODES)[None, :])
+    tl.assume(k >= BLOCK_K)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
+    for block in range(k // BLOCK_K):
+        a, b = tl.load(x_tile), tl.load(w_tile)
+        x_tile += BLOCK_K
+        w_tile += BLOCK_K // CODES
+        if w_scale is None:
+            total = tl.dot(a, b.T, total, out_dtype=total.dtype)
+        else:
+            b = tl.interleave(b << 4 >> 4, b >> 4).to(tl.float32).to(a.dtype, fp_downcast_rounding="rtz")
+            total = tl.fma(tl.dot(a, b.T), tl.load(w_scale + w_rows * (k // BLOCK_K) + block)[None, :], total)
+    inside = (rows[:, None] < m) & (columns[None, :] < n)
+    tl.store(out + (rows[:, None] * n + columns[None, :]), total, inside)
 
 
 @triton.jit
