@@ -358,7 +358,10 @@ class GlobalAccess:
                 is_inside(run), lambda: emit("load", (pointer,), self.type, align=align), self._fill
             )
 
-        return list(map(move, self.runs))
+        # Store single elements row by row, or scalar registers would hold each row's offset for the next.
+        is_plain = self.target.has_buffers and not any(axis.is_gathered for axis in self.axes)
+        by_rows = is_plain and self.values and not self.run_bits
+        return list(map(move, sorted(self.runs, key=lambda run: run.first) if by_rows else self.runs))
 
     def _gathered(self) -> list[Any]:
         """Predicate each element."""

@@ -91,13 +91,13 @@ class _Channel:
             for turn, operands in enumerate(chunk_operands(self.stage, source)):
                 self.registers[turn, lanes(0, CHUNK_BYTES)] = self.atom(*operands)
 
-    def deposit(self, buffer: Tensor) -> None:
-        for number, place in enumerate(chunk_places(self.stage, thread_id())):
-            turn, piece = divmod(number, self.stage.growth)
-            if not piece:
-                grown = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
-            chunk = grown[piece * CHUNK_BYTES :][:CHUNK_BYTES] if self.stage.growth > 1 else grown
-            perform("store", buffer.shifted(place).pointer, chunk, align=CHUNK_BYTES)
+    def deposit(self, buffer: Tensor, order: int) -> None:
+        places, growth = chunk_places(self.stage, thread_id()), self.stage.growth
+        for turn in range(len(places) // growth)[::order]:
+            grown = self._converted(self.registers[turn, lanes(0, CHUNK_BYTES)])
+            for piece, place in enumerate(places[turn * growth :][:growth]):
+                chunk = grown[piece * CHUNK_BYTES :][:CHUNK_BYTES] if growth > 1 else grown
+                perform("store", buffer.shifted(place).pointer, chunk, align=CHUNK_BYTES)
 
     def _copy_plainly(self, source: Source, buffer: Tensor) -> None:
         """Copy a tile with plain loads and stores, for a workgroup of one thread."""
@@ -173,8 +173,12 @@ class _Ring:
         else:
             if self.plan.stages == 1:
                 barrier(memory="shared")
-            for channel, buffer in self._buffers(stage):
-                channel.deposit(buffer)
+            # Loads end in order, so from the last one back, one wait serves all. But a conversion, or a
+            # load that was put off among the products, gains from taking each chunk as it comes.
+            is_gradual = current().target.spreads_copies or any(each.convert for each in self.plan.feeds)
+            order = 1 if is_gradual else -1
+            for channel, buffer in [*self._buffers(stage)][::order]:
+                channel.deposit(buffer, order)
             barrier_arrive(memory="shared")
             self._fetch(stage, may_wait=True)
             barrier_wait(memory="shared")
