@@ -341,7 +341,7 @@ def run(options: Options, progress: Progress) -> Report:
     figures: list[Figures] = []
     goals: list[Goal] = []
     rows: list[counts.Row] = []
-    others: list[other_gemms.Count] = []
+    gemms: list[other_gemms.Count] = []
     for target in targets:
         has_peer = has_triton and target.backend.name in TRITON_BACKENDS
         if FP8_GEMM in kernels:
@@ -351,15 +351,15 @@ def run(options: Options, progress: Progress) -> Report:
             goals += judged
         if other_gemms.NAME in kernels:
             progress(f"{target.name}: {other_gemms.NAME}")
-            others += other_gemms.measure(target, facts_of(target).shape, has_peer)
+            gemms += other_gemms.measure(target, facts_of(target).shape, has_peer)
         if examples := [name for name in kernels if name in CASES]:
             rows += counts.measure(examples, target, has_peer, progress)
     counted = counts.report(rows)
     data = {"static": True, "problem": PROBLEM, "versions": versions, "figures": figures, "skipped": skipped}
     sections = [*describe(figures, versions, skipped), *counted.sections]
-    if others:
-        data, goals = {**data, other_gemms.NAME: others}, [*goals, *other_gemms.judge(others)]
-        sections.append(other_gemms.table(others))
+    if gemms:
+        data, goals = {**data, other_gemms.NAME: gemms}, [*goals, *other_gemms.judge(gemms)]
+        sections.append(other_gemms.table(gemms))
     return Report([*goals, *counted.goals], {**data, **counted.data}, sections, counted.is_correct)
 
 

@@ -1,5 +1,7 @@
 """Two kernels that move elements of any dtype: along strides, and by indices. glue/ writes their jobs."""
 
+from typing import Any
+
 import terrazzo as tz
 from terrazzo.integrations.tensorflow.kernels import formulas
 from terrazzo.integrations.tensorflow.kernels.memory import lanes_of, offset_of, view_at
@@ -12,13 +14,13 @@ _SCATTERED_COLUMNS = 256
 
 
 @tz.function
-def _lesser(held: tz.Vector, update: tz.Vector) -> tz.Vector:
+def _lesser(held: tz.Vector, update: tz.Vector) -> Any:
     """Unlike `Minimum`, TensorFlow's scatter passes over an update that is NaN."""
     return tz.where(update < held, update, held)
 
 
 @tz.function
-def _greater(held: tz.Vector, update: tz.Vector) -> tz.Vector:
+def _greater(held: tz.Vector, update: tz.Vector) -> Any:
     return tz.where(update > held, update, held)
 
 

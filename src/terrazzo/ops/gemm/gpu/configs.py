@@ -229,10 +229,10 @@ def fitted_configs(x: Matrix, w: Matrix, mma_bytes: int) -> tuple[Config, ...]:
     # A scale for each row of w in each K block takes registers that the largest tiles need.
     transposes = is_transposed(x, w, mma_bytes)
     if (w.has_offset() or w.has_fine_scales()) if transposes else w.scale_block() == (1, BLOCK_K):
-        _, block_m, block_n, _, *rest = configs[1]
+        block_m, block_n = configs[1][1:3]
         if w.has_offset() and decodes_once(x, w, mma_bytes):  # and so does the offsets' product
             block_n //= 2 if transposes else 4
-        return configs[0], Config(None, block_m, block_n, 256, *rest)
+        return configs[0], Config(None, block_m, block_n, 256, *configs[1][4:])
     return configs
 
 
