@@ -103,3 +103,15 @@ def test_unset_registers_and_shared_memory_are_nan():
     out = np.zeros(2, np.float32)
     run("ld.shared.b32 %r0, [tile]; st.b32 [%x0], %r0; st.b32 [%x0+4], %r1;", out)
     assert np.isnan(out).all()
+
+
+def test_a_table_of_pointers_reaches_only_the_buffers_that_are_listed():
+    out = np.zeros(32, np.uint32)
+    table = np.array([out.ctypes.data], np.uint64)
+    body = "ld.global.u64 %d0, [%x0]; mad.wide.u32 %at, %t, 4, %d0; st.global.u32 [%at], %t;"
+    with pytest.raises(tz.verify.EmulationError, match="wild address"):
+        run(body, table)
+    with pytest.raises(tz.verify.EmulationError, match=r"lane 31 .* offset 124 in buffers\['out'\]"):
+        run(body, table, buffers={"out": out[:31]})
+    run(body, table, buffers=[out])
+    np.testing.assert_array_equal(out, np.arange(32))

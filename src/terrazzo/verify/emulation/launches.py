@@ -1,7 +1,7 @@
 """What a launch needs on either emulator: its options and arguments, and turns for its clusters."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ _RESIDENT_BYTES, MAX_RESIDENT = 2 << 30, 512
 _NEAR_BYTES = 1 << 32
 
 Sizes = tuple[int, int, int]
+Buffers = Sequence[Any] | Mapping[str, Any]
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
@@ -103,6 +104,15 @@ def encode_arguments(args: Sequence[Any]) -> tuple[list[bytes], list[Buffer], li
             buffers.append(buffer)
             owners.append(owner)
     return encoded, buffers, owners
+
+
+def encode_buffers(tensors: Buffers) -> tuple[list[Buffer], list[Any]]:
+    """Returns the buffers of further tensors that a kernel may touch, and their owners."""
+    if not isinstance(tensors, tuple | list | Mapping):
+        raise TypeError(f"buffers is a {type(tensors).__name__}; it should be a list or a dict of tensors")
+    named = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
+    encoded = [encode_tensor(tensor, f"buffers[{key!r}]") for key, tensor in named if tensor is not None]
+    return [buffer for _, _, buffer in encoded], [owner for owner, _, _ in encoded]
 
 
 def whereabouts(address: int, buffers: Sequence[Buffer], is_read_only: bool) -> str:

@@ -9,9 +9,11 @@ import numpy as np
 from terrazzo.verify.emulation.launches import (
     POINTER_BYTES,
     Buffer,
+    Buffers,
     Sizes,
     aligned_zeros,
     encode_arguments,
+    encode_buffers,
     encode_tensor,
     three_sizes,
     whole_number,
@@ -92,7 +94,7 @@ def parameter_sizes(kernel: Function) -> list[int]:
     return [each.size for each in kernel.parameters if isinstance(each, Variable)]
 
 
-def pack_arguments(kernel: Function, args: Sequence[Any]) -> Arguments:
+def pack_arguments(kernel: Function, args: Sequence[Any], others: Buffers) -> Arguments:
     """Matches `args` with the parameters. Several values may fill a struct, laid out as in C."""
     encoded, buffers, owners = encode_arguments(args)
     for at, each in enumerate(args):
@@ -113,7 +115,8 @@ def pack_arguments(kernel: Function, args: Sequence[Any]) -> Arguments:
         values.append(data)
     if number < len(encoded):
         raise ValueError(wrong_count)
-    return Arguments(values, buffers, owners)
+    further, their_owners = encode_buffers(others)
+    return Arguments(values, buffers + further, owners + their_owners)
 
 
 def load_image(program: Translation, arguments: Sequence[bytes]) -> tuple[np.ndarray, list[Buffer]]:

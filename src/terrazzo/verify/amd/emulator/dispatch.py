@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ from terrazzo.verify.amd.isa.code_object import Argument, Kernel
 from terrazzo.verify.emulation.launches import (
     POINTER_BYTES,
     Buffer,
+    Buffers,
     Sizes,
     aligned_zeros,
     encode_arguments,
-    encode_tensor,
+    encode_buffers,
     three_sizes,
     whole_number,
 )
@@ -26,8 +27,6 @@ _MAX_PACKED_ID = 1 << 16  # gfx12 holds a workgroup's y and z in one register.
 _DYNAMIC_STACK_BYTES = 4096
 MAX_KERNARG_BYTES = 1 << 20
 _CACHE_LINE = 64  # Compilers load whole groups of arguments, past the last one.
-
-Buffers = Sequence[Any] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -143,14 +142,8 @@ def pack_arguments(kernel: Kernel, args: Sequence[Any] | bytes, buffers: Buffers
         encoded, reached, owners = encode_arguments(args)
         data = _as_declared(kernel, encoded) if kernel.arguments else _in_turn(encoded)
         packed = Arguments(data, reached, owners)
-    if not isinstance(buffers, tuple | list | Mapping):
-        raise TypeError(f"buffers is a {type(buffers).__name__}; it should be a list or a dict of tensors")
-    for key, tensor in buffers.items() if isinstance(buffers, Mapping) else enumerate(buffers):
-        if tensor is not None:
-            owner, _, buffer = encode_tensor(tensor, f"buffers[{key!r}]")
-            packed.buffers.append(buffer)
-            packed.owners.append(owner)
-    return packed
+    further, their_owners = encode_buffers(buffers)
+    return Arguments(packed.data, packed.buffers + further, packed.owners + their_owners)
 
 
 def _in_turn(values: list[bytes], data: bytes = b"") -> bytes:
