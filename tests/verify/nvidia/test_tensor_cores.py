@@ -333,6 +333,24 @@ def test_rounding_far_from_one(product, powers):
     assert_same(multiply(product, c, a, b), modelled(product, c, a, b))
 
 
+@pytest.mark.parametrize("product", [PRODUCTS[at] for at in (0, 2, 3, 4, 5, 7, 13, 19)], ids=str)
+def test_rounding_of_finite_values_at_any_scale(product):
+    """With no infinity or NaN, sums stay in 32-bit lanes, up to the ends of their range."""
+    (multiply, m, n), rng, types = WAYS[product.name], np.random.default_rng(2), product.types.split()
+    shapes = (m, n), (m, product.k), (n, product.k)
+    for _ in range(12 if product.name == "mma" else 2):
+        arrays = []
+        for shape, type, limit in zip(shapes, types, (104, 42, 42), strict=False):
+            info = ml_dtypes.finfo(DTYPES[type])
+            powers = rng.integers(max(info.minexp - 2, -limit), min(info.maxexp - 1, limit), 2)
+            values = rng.uniform(1, 2, shape) * np.exp2(rng.integers(min(powers), max(powers) + 1, shape))
+            signs = rng.choice([-1, 0, 1], shape, p=rng.dirichlet([1, 1, 1]))
+            arrays.append((values * signs).astype(DTYPES[type]))
+        for rows in (m, n) if product.blocks else ():
+            arrays.append(np.exp2(rng.integers(-20, 20, (rows, 1))).astype(DTYPES["ue8m0"]))
+        assert_same(multiply(product, *arrays), modelled(product, *arrays))
+
+
 @pytest.mark.parametrize("product", [PRODUCTS[4], PRODUCTS[5]], ids=str)
 def test_the_largest_sum_of_a_run(product):
     dtype = DTYPES[product.types.split()[1]]
@@ -371,6 +389,23 @@ def test_integers_wrap(name):
     c, a, b = operands(product, m, n)
     c[0] = np.iinfo(np.int32).max
     np.testing.assert_array_equal(multiply(product, c, a, b), c + a.astype(np.int32) @ b.T.astype(np.int32))
+
+
+@pytest.mark.parametrize(("m", "k"), [(8, 4), (16, 16)])
+def test_float64_products(m, k):
+    rng, (quad, in_quad) = np.random.default_rng(0), np.divmod(np.arange(32), 4)
+    c, a, b = (rng.integers(-(2**20), 2**20, shape).astype(np.float64) for shape in ((m, 8), (m, k), (k, 8)))
+    sums = [(top + quad, 2 * in_quad + odd) for top in range(0, m, 8) for odd in (0, 1)]
+    rows = [a[top + quad, left + in_quad] for left in range(0, k, 4) for top in range(0, m, 8)]
+    columns = [b[left + in_quad, quad] for left in range(0, k, 4)]
+    values = np.stack([*(c[each] for each in sums), *rows, *columns], 1)
+    names = [f"%d{at}" for at in range(values.shape[1])]
+    d, x, y = (f"{{{', '.join(each)}}}" for each in np.split(names, [len(sums), len(sums) + len(rows)]))
+    loads = "".join(f"ld.f64 {name}, [%at+{8 * at}];" for at, name in enumerate(names))
+    stores = "".join(f"st.f64 [%at+{8 * at}], %d{at};" for at in range(len(sums)))
+    product = f"mma.sync.aligned.m{m}n8k{k}.row.col.f64.f64.f64.f64 {d}, {x}, {y}, {d};"
+    run(f"mad.wide.u32 %at, %t, {8 * len(names)}, %x0; {loads} {product} {stores}", values)
+    np.testing.assert_array_equal(values.T[: len(sums)], [(c + a @ b)[each] for each in sums])
 
 
 def test_fp8_wgmma_drops_what_is_13_bits_below_the_accumulator():

@@ -54,7 +54,7 @@ STEPS = (
     *(memory.locate, races.track_lanes),
     *(blocks.locate_blocks, races.track_blocks, blocks.copy_blocks, blocks.load_blocks, blocks.load_quads),
     *(panels.unpack_registers, panels.unpack_blocks, panels.put),
-    *(panels.unpack_addend, matrix.accumulate, panels.pack_result),
+    *(panels.unpack_addend, matrix.accumulate, panels.pack_result, matrix.add_doubles),
     *(ordering.tick, ordering.fence_proxy),
     *(mbarriers.initialize, mbarriers.update, mbarriers.land_on, mbarriers.test),
     *(resources.arrive_at_cluster, resources.wait_for_cluster, resources.set_registers),

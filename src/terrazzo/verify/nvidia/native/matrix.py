@@ -1,4 +1,4 @@
-"""The step that adds the product of the matrices in `panels` to the accumulator, as the chips do.
+"""Steps that add the product of two matrices to the accumulator, as the chips do.
 
 A tensor core aligns a run of exact products, and the accumulator, to the largest exponent among them. It
 drops the bits below a fixed width, adds, and truncates the sum (Xie et al., arXiv 2511.10909).
@@ -8,7 +8,7 @@ That is done in float32 and int32 where it changes no bit, which is called *narr
 from typing import Any, NamedTuple
 
 import terrazzo as tz
-from terrazzo.verify.emulation.native.rows import CHUNK
+from terrazzo.verify.emulation.native.rows import CHUNK, read, word, write
 from terrazzo.verify.nvidia.native.panels import (
     ADDEND,
     MAX_K,
@@ -329,8 +329,23 @@ def _add_narrow(warp: Warp, product: Product) -> tz.Scalar | bool:
 
 
 @tz.function
+def add_doubles(
+    warp: Warp, out: tz.Index, sums: tz.Index, a: tz.Index, b: tz.Index, is_odd: tz.Index
+) -> None:
+    """Adds four float64 products in turn, to the even or the odd columns of an 8x8 fragment."""
+    for lane in range(0, warp.lanes, CHUNK):
+        total, rows = read(warp, sums, lane, tz.float64), read(warp, a, lane, tz.float64)
+        for k in tz.unrolled(4):
+            sources = [8 * (each % 4) + 4 * is_odd + k for each in range(CHUNK)]
+            columns = tz.vector([word(warp, b, each) | word(warp, b + 1, each) << 32 for each in sources])
+            own = tz.permute(rows, [each & 4 | k for each in range(CHUNK)])
+            total = tz.fma(own, columns.bitcast(tz.float64), total)
+        write(warp, out, lane, total)
+
+
+@tz.function
 def accumulate(warp: Warp, parameters: tz.Index) -> None:
-    """Makes the result: A times B, plus the accumulator."""
+    """Makes the result in `panels`: A times B, plus the accumulator."""
     rows = range(len(Product._fields))
     product = Product(*[warp.file[(parameters + at) * LANES].bitcast(tz.int32).to(tz.int64) for at in rows])
     may_be_narrow = (product.kept_bits <= _NARROW_BITS) & (product.result_bits != HALF_BITS)

@@ -1,19 +1,16 @@
 """A warp's matrix instructions: `mma`, `ldmatrix`, `stmatrix` and `movmatrix`."""
 
-import itertools
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo.verify.emulation.steps import Lanes, Steps, Unsupported, fma
-from terrazzo.verify.nvidia.native import blocks, panels
+from terrazzo.verify.emulation.steps import Lanes, Steps, Unsupported
+from terrazzo.verify.nvidia.native import blocks, matrix, panels
 from terrazzo.verify.nvidia.native.state import LANES, READS, THREAD
 from terrazzo.verify.nvidia.operands import Operands
 from terrazzo.verify.nvidia.semantics import tensor_cores
-from terrazzo.verify.nvidia.semantics.asynchronous.loops import from_thread
 from terrazzo.verify.nvidia.semantics.memory import access, store
-from terrazzo.verify.nvidia.semantics.rounding import rounded
 from terrazzo.verify.nvidia.semantics.table import instruction
 from terrazzo.verify.nvidia.semantics.tensor_cores import IN_QUAD, QUAD, Element
 from terrazzo.verify.nvidia.syntax import BITS, Operand
@@ -43,20 +40,14 @@ def _unpack_scales(op: Operands, kind: str, m: int, operands: Sequence[Operand])
 
 
 def _multiply_doubles(op: Operands, operands: Sequence[Operand], m: int, k: int) -> None:
-    """Each sum is a chain of fused multiply-adds along k."""
-    steps, down = op.steps, m // 8
+    down = m // 8
     d, a, b, c = map(op.vector, operands, (2 * down, down * k // 4, k // 4, 2 * down))
-
-    def factor(register: Operand, lanes: np.ndarray) -> Lanes:
-        return from_thread(op.read(register, "f64"), steps.per_lane(lanes.tolist()))
-
-    sums = [op.read(each, "f64") for each in c]
-    for along, lane in itertools.product(range(k // 4), range(4)):
-        rows = [factor(each, 4 * QUAD + lane) for each in a[along * down :][:down]]
-        columns = [factor(b[along], 4 * (2 * IN_QUAD + odd) + lane) for odd in (0, 1)]
-        sums = [fma(*pair, total) for pair, total in zip(itertools.product(rows, columns), sums, strict=True)]
-    for register, total in zip(d, sums, strict=True):
-        op.write(register, "f64", rounded(total, "f64"))
+    for at, (register, addend) in enumerate(zip(d, c, strict=True)):
+        total = op.bits(addend, "f64")
+        for rows, columns in zip(a[at // 2 :: down], b, strict=True):
+            factors = op.bits(rows, "f64"), op.bits(columns, "f64")
+            total = op.steps.make(matrix.add_doubles, total, *factors, at % 2, rows=2)
+        op.write(register, "f64", total)
 
 
 @instruction("mma")
