@@ -330,13 +330,13 @@ def _add_narrow(warp: Warp, product: Product) -> tz.Scalar | bool:
 
 @tz.function
 def add_doubles(
-    warp: Warp, out: tz.Index, sums: tz.Index, a: tz.Index, b: tz.Index, is_odd: tz.Index
+    warp: Warp, out: tz.Index, sums: tz.Index, a: tz.Index, b: tz.Index, odd: tz.Index
 ) -> None:
     """Adds four float64 products in turn, to the even or the odd columns of an 8x8 fragment."""
     for lane in range(0, warp.lanes, CHUNK):
         total, rows = read(warp, sums, lane, tz.float64), read(warp, a, lane, tz.float64)
         for k in tz.unrolled(4):
-            sources = [8 * (each % 4) + 4 * is_odd + k for each in range(CHUNK)]
+            sources = [8 * (each % 4) + 4 * odd + k for each in range(CHUNK)]
             columns = tz.vector([word(warp, b, each) | word(warp, b + 1, each) << 32 for each in sources])
             own = tz.permute(rows, [each & 4 | k for each in range(CHUNK)])
             total = tz.fma(own, columns.bitcast(tz.float64), total)
