@@ -51,7 +51,11 @@ class Buffer(NamedTuple):
 
 
 def aligned_zeros(size: int, alignment: int = 256) -> np.ndarray:
-    memory = np.zeros(size + alignment, np.uint8)
+    return aligned(np.zeros, size, alignment)
+
+
+def aligned(allocate: Callable[..., np.ndarray], size: int, alignment: int = 256) -> np.ndarray:
+    memory = allocate(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size]
 
 

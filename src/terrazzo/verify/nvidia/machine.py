@@ -13,6 +13,7 @@ from terrazzo.verify.emulation.launches import (
     Buffer,
     Options,
     Resident,
+    aligned,
     aligned_zeros,
     run_grid,
 )
@@ -78,7 +79,7 @@ class _Launch:
             "regions": regions,
             "clusters": np.array([0, clusters], np.int64),
             "heads": np.zeros(granules, np.int32),
-            "noted_lanes": np.zeros(granules * GRANULE, np.uint8),
+            "noted_lanes": np.empty(granules * GRANULE, np.uint8),
             "cells": aligned_zeros(cells * state.CELL_WORDS * 4).view(np.int32).reshape(cells, -1),
             "pool": np.zeros(state.POOL_WORDS, np.int64),
             "published": np.zeros((publishers, self.streams), np.int32),
@@ -92,7 +93,9 @@ class _Machine(Resident):
     def __init__(self, launch: _Launch, options: Options) -> None:
         self.launch, program, ctas, streams = launch, launch.program, launch.ctas, launch.streams
         warps, local_bytes = ctas * launch.shape.cta_warps, program.local_bytes + -program.local_bytes % 16
-        files, slots = np.zeros((warps, program.rows, LANES), np.uint32), ctas * state.SPARE_STREAMS
+        # What is left empty here, the native loop sets before it reads. Rows start on cache lines.
+        files = aligned(np.empty, 4 * warps * program.rows * LANES).view(np.uint32).reshape(warps, -1, LANES)
+        files[:, : state.FIRST_TEMPORARY], slots = 0, ctas * state.SPARE_STREAMS
         files[:, state.IMAGE : state.DYNAMIC_SHARED_BYTES + 1] = launch.parameters
         own: dict[str, np.ndarray] = {
             "status": np.zeros(state.STATUS_WORDS, np.int64),
@@ -107,18 +110,18 @@ class _Machine(Resident):
             "ctas": np.zeros((ctas, state.CTA_WORDS), np.int64),
             "visits": np.zeros((ctas, warps), np.int64),
             "mbarriers": np.zeros((slots, state.MBARRIER_WORDS), np.int64),
-            "mbarrier_clocks": np.zeros((slots, 2, streams), np.int32),
+            "mbarrier_clocks": np.empty((slots, 2, streams), np.int32),
             "waits": np.zeros((slots, warps, state.WAIT_WORDS), np.int64),
-            "shared": aligned_zeros(ctas * launch.shared_bytes, 1024).reshape(ctas, -1),
+            "shared": aligned(np.empty, ctas * launch.shared_bytes, 1024).reshape(ctas, -1),
             "local": np.full((warps * LANES, local_bytes or 16), 0xFF, np.uint8),
-            "saved": np.zeros(state.MAX_OUTPUTS * LANES, np.uint32),
+            "saved": np.empty(state.MAX_OUTPUTS * LANES, np.uint32),
             "places": np.zeros(LANES, np.int64),
             "granules": np.zeros(LANES, np.int64),
             "chunks": np.zeros(LANES * state.BLOCK_CHUNKS, np.int32),
             "transitions": np.zeros((LANES * state.BLOCK_CHUNKS, state.TRANSITION_WORDS), np.int64),
             "recent": np.zeros(1 << state.TRANSITION_BITS, np.int64),
-            "matrices": aligned_zeros(8 * matrix.MATRIX_WORDS).view(np.float64),
-            "panels": aligned_zeros(4 * panels.WORDS).view(np.int32),
+            "matrices": aligned(np.empty, 8 * matrix.MATRIX_WORDS).view(np.float64),
+            "panels": aligned(np.empty, 4 * panels.WORDS).view(np.int32),
         }
         self.status, self.nbytes = own["status"], sum(array.nbytes for array in own.values())
         self.arrays, origin = launch.arrays | own, launch.image.ctypes.data

@@ -329,9 +329,7 @@ def _add_narrow(warp: Warp, product: Product) -> tz.Scalar | bool:
 
 
 @tz.function
-def add_doubles(
-    warp: Warp, out: tz.Index, sums: tz.Index, a: tz.Index, b: tz.Index, odd: tz.Index
-) -> None:
+def add_doubles(warp: Warp, out: tz.Index, sums: tz.Index, a: tz.Index, b: tz.Index, odd: tz.Index) -> None:
     """Adds four float64 products in turn, to the even or the odd columns of an 8x8 fragment."""
     for lane in range(0, warp.lanes, CHUNK):
         total, rows = read(warp, sums, lane, tz.float64), read(warp, a, lane, tz.float64)
