@@ -26,9 +26,10 @@ test-all:
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest $(PYTEST_FLAGS)
 
+# Fresh and freed memory is poisoned, so that a read of it fails each time. What native code prints is not captured.
 test-xpu: setup $(XPU)/installed
-	TERRAZZO_XPU_TOOLS=$(XPU) TERRAZZO_TEST_SLOW=1 $(BIN)/pytest -k "intel or xpu" $(PYTEST_FLAGS) \
-		tests/lang tests/ops tests/passes tests/targets
+	MALLOC_PERTURB_=165 TERRAZZO_XPU_TOOLS=$(XPU) TERRAZZO_TEST_SLOW=1 $(BIN)/pytest -k "intel or xpu" --capture=sys \
+		$(PYTEST_FLAGS) tests/lang tests/ops tests/passes tests/targets
 
 docs: .venv/docs-installed
 	$(BIN)/mkdocs build --strict
@@ -62,10 +63,10 @@ $(LOWEST)/installed: pyproject.toml
 		--overrides $(LOWEST)/overrides.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
-# Intel's OpenCL and SYCL runtimes for CPUs, from PyPI. Its offline compiler, Level Zero's header and SPIRV-Tools come
-# from Debian 12, with those of their libraries that this machine lacks. They are unpacked here, not installed.
+# Intel's OpenCL and SYCL runtimes for CPUs, from PyPI. Its offline compiler and SPIRV-Tools come from Debian 12,
+# with those of their libraries that this machine lacks. They are unpacked here, not installed.
 XPU_WHEELS := intel-opencl-rt==2026.2.* intel-cmplr-lib-rt==2026.2.* intel-sycl-rt==2026.2.*
-XPU_DEBS := intel-opencl-icd libigc1 libigc-tools libze-dev spirv-tools
+XPU_DEBS := intel-opencl-icd libigc1 libigc-tools spirv-tools
 $(XPU)/installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $(XPU) $(XPU_WHEELS:%='%')
 	mkdir -p $(XPU)/debs

@@ -101,7 +101,7 @@ def check_linear(to_gpu, shape=(5, 48, 256), quantizes_x=True, packs=False):
     exact = [(each.dequantize() if hasattr(each, "scheme") else each).double().numpy() for each in (x, w)]
     for _ in range(2):  # the second call skips the checks
         out = tz.ops.linear(moved(x), moved(w).packed() if packs else moved(w), out_dtype=torch.float32)
-        assert out.is_cuda and worst_row_error(out.cpu().numpy(), *exact, None) < 1e-5
+        assert not out.is_cpu and worst_row_error(out.cpu().numpy(), *exact, None) < 1e-5
 
 
 def check_scheme(to_gpu, scheme):

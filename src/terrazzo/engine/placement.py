@@ -69,7 +69,6 @@ class GpuPlacement(Placement):
     def __init__(self, device: Device) -> None:
         super().__init__(is_fixed=True)
         self.device, self._gpu = device, gpu_at(device)
-        self._gpu.require_streams("engine")
 
     def free_bytes(self, weight_bytes: int) -> int:
         return self._gpu.free_memory()

@@ -18,6 +18,7 @@ from pathlib import Path
 SOURCES = Path(__file__).with_name("native")
 FLAGS = (
     *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+    "-fasynchronous-unwind-tables",  # which SYCL's exceptions need, to pass through our frames
     *("-Wall", "-Wextra", "-Wno-unused-parameter"),
 )
 OLDEST_GLIBC, OLDEST_MACOS = "2.17", "12.0"

@@ -46,8 +46,8 @@ def install_torch(monkeypatch, machine, streams=None):
         result.ordinal = ordinal
         return result
 
-    def empty_anywhere(*shape, device="cpu", **options):
-        result, device = empty(*shape, **options), torch.device(device)
+    def empty_anywhere(*shape, device=None, **options):
+        result, device = empty(*shape, **options), torch.device(device or "cpu")
         return result if device.type == "cpu" else place(result, device.index)
 
     @contextmanager
@@ -75,8 +75,9 @@ def install_torch(monkeypatch, machine, streams=None):
     )
     monkeypatch.setattr(torch.xpu, "device_count", lambda: len(current) * (kind == "xpu"))
     monkeypatch.setattr(torch.xpu, "init", lambda: None)
-    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, device: (handle, device))
-    monkeypatch.setattr(torch.cuda, "stream", use_stream)
+    maker = "get_stream_from_external" if kind == "xpu" else "ExternalStream"
+    monkeypatch.setattr(getattr(torch, kind), maker, lambda handle, device: (handle, device))
+    monkeypatch.setattr(getattr(torch, kind), "stream", use_stream)
     return lambda tensor, ordinal=0: place(tensor.clone(), ordinal)
 
 

@@ -1,26 +1,15 @@
-"""A machine with Intel GPUs: the real SYCL runtime, and a mock Level Zero that runs kernels on OpenCL."""
+"""A machine with Intel GPUs: the real SYCL runtime on the CPU, which queues.cpp makes pass for a GPU."""
 
 import ctypes
 import inspect
 import os
 import subprocess
 import traceback
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint64, c_void_p
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from types import SimpleNamespace
 
 from targets.intel import opencl, tools
-
-from terrazzo.runtime.devices import aligned_workspace
-
-_HERE = Path(__file__).parent
-BUILD_FAILURE, _UNKNOWN = 0x70000004, 0x7FFFFFFE
-
-
-def _library(folder, name, compiler, source, *options):
-    command = [compiler, "-w", "-shared", "-fPIC", _HERE / source, *options, "-o", folder / name]
-    subprocess.run([*command, f"-I{tools.DEBIAN}/include"], check=True)
-    return ctypes.CDLL(str(folder / name))
 
 
 def _give(address, value):
@@ -28,73 +17,66 @@ def _give(address, value):
 
 
 class Machine:
-    vendor, chips = "intel", ("xpu", "xpu", "xpu")
+    vendor, chips = "intel", ("xpu", "xpu")
 
     def __init__(self, folder):
-        libraries = tools.FOLDER / "lib"
+        libraries, library = tools.FOLDER / "lib", folder / "libsycl.so.9.mock"
         os.environ["OCL_ICD_FILENAMES"] = str(libraries / "libintelocl.so")
         opencl.runtime()
-        options = f"-I{tools.FOLDER}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lsycl"
-        self.sycl = _library(folder, "libsycl.so.mock", "c++", "queues.cpp", "-std=c++17", *options)
-        for name in ("new_queue", "context_of", "device_of"):
-            getattr(self.sycl, name).restype = c_void_p
-        self.streams = [self.sycl.new_queue() for _ in self.chips]
-        self.driver = _library(folder, "libze_loader.so.mock", "cc", "level_zero.c")
-        self._callback = CFUNCTYPE(c_int, c_char_p, POINTER(c_uint64))(self._serve)
-        c_void_p.in_dll(self.driver, "machine").value = ctypes.cast(self._callback, c_void_p).value
-        self.objects, self.memory, self.lists, self.refusals, self.launches = [None], {}, [], {}, 0
+        command = ["c++", "-std=c++17", "-w", "-shared", "-fPIC", Path(__file__).with_name("queues.cpp")]
+        command += [f"-I{tools.FOLDER}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lsycl"]
+        subprocess.run([*command, "-o", library], check=True)
+        self.sycl = ctypes.CDLL(str(library))
+        self.sycl.new_queue.restype = self.sycl.add_gate.restype = c_void_p
+        self.streams = [self.new_queue() for _ in self.chips]
+        self._callbacks = [self._serve(self.prepare), self._serve(self.change_options)]
+        self.memory, self.more_options = [], b""
 
-    def _serve(self, action, words):
-        method = getattr(self, action.decode())
-        try:
-            if action.decode() in self.refusals:
-                return self.refusals[action.decode()]
-            method(*words[: len(inspect.signature(method).parameters)])
-        except BaseException:
-            traceback.print_exc()
-            return _UNKNOWN
-        return 0
+    def _serve(self, method):
+        def serve(*words):
+            try:
+                method(*words)
+            except BaseException:
+                traceback.print_exc()
+                return 1
+            return 0
 
-    def _new(self, handle, **fields):
-        _give(handle, len(self.objects))
-        self.objects.append(SimpleNamespace(**fields))
+        callback = CFUNCTYPE(c_int, *[c_uint64] * len(inspect.signature(method).parameters))(serve)
+        c_void_p.in_dll(self.sycl, method.__name__).value = ctypes.cast(callback, c_void_p).value
+        return callback
+
+    def prepare(self, image, size, module, module_size):
+        self._image = ctypes.string_at(image, size)
+        self._module, self._options = opencl.prepared(self._image)
+        _give(module, ctypes.cast(self._module, c_void_p).value)
+        _give(module_size, len(self._module))
+
+    def change_options(self, given, changed):
+        assert ctypes.string_at(given).decode() in (opencl.OPTIONS, tools.options_for(self._image))
+        self._options += self.more_options
+        _give(changed, ctypes.cast(self._options, c_void_p).value)
+
+    def new_queue(self, is_in_order=True, has_own_context=False):
+        return self.sycl.new_queue(is_in_order, has_own_context)
 
     def map(self, address, size, owner):
-        """The runtime reaches all of the host's memory."""
+        """Kernels reach all of the host's memory. PyTorch would reuse it only in a queue's order."""
+        self.memory.append(owner)
 
     def drain(self, ordinal):
-        """Launches have ended when they return."""
+        self.sycl.wait_for(c_void_p(self.streams[ordinal]))
 
-    def create_list(self, context, device, handle):
-        self.lists.append((context, device))
-        self._new(handle)
+    def copy(self, to, source):
+        """Queue a copy on the first GPU's current stream, as PyTorch does its own work."""
+        self.memory.append(source)
+        addresses = self.streams[0], to.data_ptr(), source.data_ptr()
+        self.sycl.copy(*map(c_void_p, addresses), c_size_t(to.nbytes))
 
-    def create_module(self, image, size, options, handle):
-        assert ctypes.string_at(options).decode() in (opencl.OPTIONS, tools.OPTIONS)
-        self._new(handle, code=ctypes.string_at(image, size))
-
-    def create_kernel(self, module, symbol, handle):
-        built = opencl.runtime().kernel(self.objects[module].code, ctypes.string_at(symbol).decode())
-        self._new(handle, built=built, slots={}, reaches_memory=False)
-
-    def set_threads(self, kernel, threads):
-        self.objects[kernel].threads = threads
-
-    def allow_addresses(self, kernel):
-        self.objects[kernel].reaches_memory = True
-
-    def set_argument(self, kernel, number, value):
-        self.objects[kernel].slots[number] = value
-
-    def launch(self, handle, x, y, z):
-        kernel, self.launches = self.objects[handle], self.launches + 1
-        assert kernel.reaches_memory
-        slots = [kernel.slots[number] for number in range(len(kernel.slots))]
-        opencl.runtime().run(kernel.built, slots, (x, y, z), kernel.threads)
-
-    def allocate(self, size, result):
-        address, self.memory[address] = aligned_workspace(size)
-        _give(result, address)
-
-    def free(self, address):
-        del self.memory[address]
+    @contextmanager
+    def held_up(self):
+        """Keep the first GPU's current stream from running what is queued meanwhile."""
+        gate = self.sycl.add_gate(c_void_p(self.streams[0]))
+        try:
+            yield
+        finally:
+            self.sycl.open_gate(c_void_p(gate))

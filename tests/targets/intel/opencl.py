@@ -8,8 +8,9 @@ import ctypes
 import functools
 import os
 import re
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
+import numpy as np
 import pytest
 from targets.intel import tools
 
@@ -20,8 +21,18 @@ from terrazzo.targets.gpu.emitter import as_word_type
 from terrazzo.targets.intel.backend import IntelEmitter
 from terrazzo.targets.intel.xpu import XPU
 
-OPTIONS = tools.OPTIONS.split()[0]  # a CPU has no choice of registers
+OPTIONS = tools.EXACT_DIVISION  # a CPU has no choice of registers
 _CPU, _BUILD_LOG = 2, 0x1183
+_OP_FUNCTION, _NO_INLINING_OR_OPTIMIZATION = 54, 0x10002
+# The runtime takes 20 times as long to optimise a module as to translate it, and minutes for the largest.
+_OPTIMIZED_BYTES = int(os.environ.get("TERRAZZO_XPU_OPTIMIZED_BYTES", 32 << 10))
+
+
+def configure():
+    os.environ["CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE"] = f"{XPU.shared_bytes >> 10}KB"
+    # Where its pass sycl-kernel-reduce-cross-barrier-values copies instructions, it reads stale memory, and
+    # crashes now and then. With glibc's MALLOC_PERTURB_, it does so each time on the `sample` operator.
+    os.environ["CL_CONFIG_LLVM_OPTIONS"] = "-sycl-barrier-copy-instruction-threshold=0"
 
 
 def function_of(atom):
@@ -70,11 +81,29 @@ def body_module(atom):
     return XPU.backend.assemble({"llvm": text})[0]
 
 
+def prepared(module):
+    """Validate a module. Return it as the runtime takes it, and the options to build it with."""
+    tools.validate(module)
+    is_large = len(module) > _OPTIMIZED_BYTES
+    if bodies := [body_module(atom) for atom in XPU.atoms if function_of(atom).encode() in module]:
+        module = tools.link(module, *bodies)
+    if not is_large:
+        return module, OPTIONS.encode()
+    words, at = np.frombuffer(module, np.uint32).copy(), 5
+    while at < len(
+        words
+    ):  # without these marks of clang's, an unoptimised kernel with sub-groups does nothing
+        if words[at] & 0xFFFF == _OP_FUNCTION:
+            words[at + 3] = _NO_INLINING_OR_OPTIMIZATION
+        at += int(words[at] >> 16)
+    return words.tobytes(), f"{OPTIONS} -cl-opt-disable".encode()
+
+
 class Runtime:
     """One context and one queue. Its kernels reach any of the process's memory."""
 
     def __init__(self):
-        os.environ["CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE"] = f"{XPU.shared_bytes >> 10}KB"
+        configure()
         self.library = ctypes.CDLL(str(tools.FOLDER / "lib/libintelocl.so"))
         platform, self.device = c_void_p(), c_void_p()
         self.call("clGetPlatformIDs", 1, byref(platform), None)
@@ -93,28 +122,17 @@ class Runtime:
         assert not status.value, f"{name} failed with {status.value}"
         return c_void_p(handle)
 
-    def built(self, program, symbol):
-        if self.library.clBuildProgram(program, 1, byref(self.device), OPTIONS.encode(), None, None):
+    @functools.cache  # noqa: B019
+    def kernel(self, module, symbol):
+        module, options = prepared(module)
+        program = self.create("clCreateProgramWithIL", self.context, module, c_size_t(len(module)))
+        if self.library.clBuildProgram(program, 1, byref(self.device), options, None, None):
             log = ctypes.create_string_buffer(1 << 20)
             self.call(
                 "clGetProgramBuildInfo", program, self.device, _BUILD_LOG, c_size_t(len(log)), log, None
             )
             raise AssertionError(f"{symbol} did not build: {log.value.decode()[:2000]}")
         return self.create("clCreateKernel", program, symbol.encode())
-
-    def kernel_from_source(self, source, symbol):
-        text = c_char_p(source.encode())
-        return self.built(
-            self.create("clCreateProgramWithSource", self.context, 1, byref(text), None), symbol
-        )
-
-    @functools.cache  # noqa: B019
-    def kernel(self, module, symbol):
-        tools.validate(module)
-        if bodies := [body_module(atom) for atom in XPU.atoms if function_of(atom).encode() in module]:
-            module = tools.link(module, *bodies)
-        program = self.create("clCreateProgramWithIL", self.context, module, c_size_t(len(module)))
-        return self.built(program, symbol)
 
     def run(self, kernel, slots, grid, threads):
         for number, slot in enumerate(slots):

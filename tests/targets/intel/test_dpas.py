@@ -72,5 +72,5 @@ def test_intels_compiler_makes_dpas_of_the_gemm(activations, weights, operand):
     options = LinearOptions(activations=activations, weights=weights)
     compiled = compile_source("linear", [], "xpu", options, specialized=True)
     tools.validate(compiled.link())
-    code = tools.machine_code(compiled.binaries[-1].code)
+    code = tools.machine_code(compiled.binaries[-1].code).text
     assert re.search(rf"dpas\.8x8 \(16\|M0\)(\s+\S+){{2}}\s+r\S+:{operand}\s+r\S+:{operand}\b", code)

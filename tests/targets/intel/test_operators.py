@@ -23,4 +23,4 @@ def test_it_is_right(name, options):
     binaries = []
     with on_opencl() as device, watched(device, binaries.append):
         run_bundle_case(name, options, "xpu")
-    assert binaries and all("EOT" in tools.machine_code(each.code) for each in binaries)
+    assert binaries and all("EOT" in tools.machine_code(each.code).text for each in binaries)

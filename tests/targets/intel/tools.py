@@ -2,21 +2,28 @@
 
 import functools
 import os
+import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 FOLDER = Path(os.environ.get("TERRAZZO_XPU_TOOLS", "")).resolve()
 IS_INSTALLED = "TERRAZZO_XPU_TOOLS" in os.environ
 DEBIAN = FOLDER / "debian/usr"
-# As host/native/level_zero.c passes them.
-OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt -cl-intel-enable-auto-large-GRF-mode"
+EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 REASON = "needs Intel's tools: run `make test-xpu`"
 
 needed = pytest.mark.skipif(not IS_INSTALLED, reason=REASON)
+
+
+def options_for(module):
+    """As host/native/sycl.c passes them, for up to 512 threads."""
+    registers = "256-GRF-per-thread" if b"_matrix_mad_" in module else "enable-auto-large-GRF-mode"
+    return f"{EXACT_DIVISION} -cl-intel-{registers}"
 
 
 @contextmanager
@@ -47,12 +54,31 @@ def link(*modules):
         return (folder / "all.spv").read_bytes()
 
 
+class MachineCode(NamedTuple):
+    text: str
+    spills: bool
+
+    def per_dpas(self):
+        """The instructions for each `dpas`, in the shortest of the loops that have the most."""
+        lines = self.text.splitlines()
+        labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
+        loops = [
+            [each for each in lines[labels[label] : number + 1] if not each.endswith(":")]
+            for number, line in enumerate(lines)
+            for label in re.findall(r"\bL\d+\b", line)
+            if labels.get(label, number) < number
+        ]
+        count, length = max((sum("dpas" in each for each in loop), -len(loop)) for loop in loops)
+        return -length / count
+
+
 @functools.cache
 def machine_code(module):
     """Compile a module of one kernel for the Data Center GPU Max, and disassemble it."""
     with holding(module) as folder:
-        arguments = "-spirv_input", "-file", "0.spv", "-device", "pvc", "-options", OPTIONS
-        run(folder, "ocloc", "compile", *arguments, "-output", "kernel", "-output_no_suffix")
+        arguments = "-spirv_input", "-file", "0.spv", "-device", "pvc", "-options", options_for(module)
+        log = run(folder, "ocloc", "compile", *arguments, "-output", "kernel", "-output_no_suffix")
         run(folder, "ocloc", "disasm", "-file", "kernel", "-dump", "parts", "-device", "pvc")
         (code,) = folder.glob("parts/*_KernelHeap.dat")
-        return run(folder, "iga64", "-d", "-p=xehpc", code)
+        text = run(folder, "iga64", "-d", "-p=xehpc", code)
+    return MachineCode(text, "spilled" in log or "scratch" in text)

@@ -91,7 +91,7 @@ static int read_version(driver *api) {
 /* Call it with `gpu_lock` held. `hip_paths` is null, or a null-terminated list of libraries to prefer. */
 static int open_driver(terrazzo_backend backend, const char *const *hip_paths, driver **opened) {
   driver *api = *opened = drivers + backend;
-  if (api->is_xpu) return open_level_zero(api);
+  if (api->is_xpu) return open_sycl(api);
   if (!api->library) api->library = api->is_cuda ? dlopen("libcuda.so.1", RTLD_NOW) : open_hip(hip_paths);
   if (!api->library && api->is_cuda)
     return tzrt_fail(TERRAZZO_CANNOT_RUN, "NVIDIA's driver cannot be loaded: %s", dlerror());
@@ -208,6 +208,11 @@ int allocate_pinned(const driver *api, size_t bytes, void **address) {
   return ASK(api, allocate_pinned, address, bytes, MAPPED | (api->is_cuda ? 0 : HIP_COHERENT));
 }
 
+static int allocate_print_log(const driver *api, size_t bytes, void **address) {
+  if (!api->is_xpu) return allocate_pinned(api, bytes, address);
+  return check_result(api, "allocating the print log", "", allocate_shared_with_xpu(address, bytes));
+}
+
 /* The addresses say which way the copy goes. */
 static int queue_copy(const driver *api, void *to, void *from, size_t bytes, void *stream) {
   enum { HIP_MEMCPY_DEFAULT = 4 };
@@ -237,6 +242,7 @@ GPU_FUNCTION(allocate, ASK(api, allocate, address, bytes, stream), size_t bytes,
 GPU_FUNCTION(free, ASK(api, free, address, stream), void *address, void *stream)
 GPU_FUNCTION(free_memory, ASK(api, memory_info, bytes, &(size_t){0}), size_t *bytes)
 GPU_FUNCTION(allocate_pinned, allocate_pinned(api, bytes, address), size_t bytes, void **address)
+GPU_FUNCTION(allocate_print_log, allocate_print_log(api, bytes, address), size_t bytes, void **address)
 GPU_FUNCTION(free_pinned, ASK(api, free_pinned, address), void *address)
 GPU_FUNCTION(copy, queue_copy(api, to, from, bytes, stream), void *to, void *from, size_t bytes, void *stream)
 GPU_FUNCTION(create_stream, ASK(api, create_stream, stream, NON_BLOCKING), void **stream)

@@ -1,5 +1,5 @@
 /* The one binding of NVIDIA's driver and AMD's HIP runtime. Most of their calls differ only in name.
-   level_zero.c serves HIP's column for Intel's GPUs. */
+   sycl.c serves HIP's column for Intel's GPUs. */
 #pragma once
 
 #include <pthread.h>
@@ -110,8 +110,10 @@ extern pthread_mutex_t gpu_lock; /* guards all that is set up on first use */
 TZRT_API int32_t tzrt_find_gpu(terrazzo_backend, int ordinal, void *stream, gpu **found);
 /* Opens the library whose file name starts as `prefix`, such as "/libsycl.so", if the process has loaded it. */
 void *open_loaded(const char *prefix);
-int open_level_zero(driver *);
+int open_sycl(driver *);
 int describe_xpu(const driver *, gpu *, void *queue);
+/* As `allocate_pinned`, but kernels may use atomics there. Gives the driver's result. */
+int allocate_shared_with_xpu(void **address, size_t bytes);
 /* How well a target's code suits the GPU: 0 if not at all, under RUNS_BINARY if the driver has to compile its PTX, and
    higher for a newer target. `architecture` is empty unless the code also serves later chips. */
 enum { RUNS_BINARY = 1 << 16 };

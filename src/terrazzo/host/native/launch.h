@@ -50,7 +50,7 @@ typedef struct {
 TZRT_API int64_t tzrt_gpu_plan(const gpu_program *, const uint64_t *slots);
 /* `image` is a cubin, a code object or SPIR-V. The caller never frees it, since a driver may load it lazily. */
 TZRT_API int32_t tzrt_gpu_load(gpu *, gpu_kernel *, const void *image, size_t bytes);
-/* In level_zero.c. Gives the driver's result. */
+/* In sycl.c. Gives the driver's result. */
 int load_spirv(const kernel_outline *, const void *image, size_t bytes, void **function);
 /* Queues a call's launches on the stream. `workspace` is aligned to 256 bytes. */
 TZRT_API int32_t tzrt_gpu_run(const gpu_program *, const uint64_t *slots, void *stream, void *workspace, bool prints);

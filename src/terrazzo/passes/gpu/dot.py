@@ -142,6 +142,11 @@ class DotPlan:
         is_square = atom.shape[M] == atom.shape[N] > 1
         is_swapped = is_square and atom_bits(atom, C)[1][0].direction == M
         share, rows_first = [rows, columns], rows_first and atom.threads > 1
+        # Where only a spreads K over lanes, any other order of k would take b's packed words apart. So a lane
+        # reads a's elements one by one, which costs four times what b's do.
+        spreads = [any(bit.direction == K for bit in atom_bits(atom, each)[0]) for each in (A, B)]
+        is_lopsided = spreads == [True, False]
+        costs = work[M] * (4 if is_lopsided else 1), work[N]
         spare = [
             Bit(each, weight)
             for each in (M, N)
@@ -151,7 +156,7 @@ class DotPlan:
 
         def urgency(bit: Bit) -> tuple[bool, bool, int]:
             is_first = bit.direction == M and (rows_first or bit.weight >= rows // batch)
-            return bit not in kept, is_first, bit.weight * work[bit.direction]
+            return bit not in kept, is_first, bit.weight * costs[bit.direction]
 
         spare.sort(key=urgency, reverse=True)
         groups = (spare + [Bit(M, 0)] * target.threads)[: len(bits_of(target.threads // atom.threads))]
@@ -161,7 +166,7 @@ class DotPlan:
             groups = _neighbours(groups, share)
         own = [bit.weight for bit in atom_bits(atom, A)[0] if bit.direction == K]
         # By default a lane takes 16 bytes, for as many atoms as that feeds. Scales fix the atom's own order.
-        run = 1 if atom.is_scaled else run or CHUNK_BYTES // atom.operand_dtype.itemsize
+        run = 1 if atom.is_scaled or is_lopsided else run or CHUNK_BYTES // atom.operand_dtype.itemsize
         k_lanes = tuple(weight * max(1, min(run, k_size >> len(own)) // own[0]) for weight in own)
         plan = cls(atom, (rows, columns, k_size), is_swapped, tuple(groups), k_lanes, batch)
         if (

@@ -65,6 +65,10 @@ class GpuArray:
         return replace(self, memory=views.retyped(self.memory, as_dtype(dtype, "dtype")))
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if self.device.vendor not in dlpack.GPU_DEVICES:
+            raise BufferError(
+                f"an array on {self.device} is not shared by DLPack; ask for a dtype of PyTorch's"
+            )
         return dlpack.GPU_DEVICES[self.device.vendor], self.device.ordinal
 
     def __dlpack__(

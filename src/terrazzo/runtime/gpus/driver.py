@@ -29,14 +29,15 @@ class Driver(NamedTuple):
     dlpack_default_stream: int
     wheels: tuple[str, ...] = ()  # packages whose own copy of `library` comes before the system's
     library: str = ""
-    # Whether a GPU is reached only through PyTorch's stream, and so has no streams or graphs of Terrazzo's.
+    # Whether a GPU is found only through PyTorch's stream, whose context its tensors belong to.
     borrows_stream: bool = False
+    torch_stream_maker: str = "ExternalStream"  # in `torch.cuda` or `torch.xpu`, from a driver's stream
 
 
 DRIVERS: dict[Vendor, Driver] = {
     "amd": Driver(2, True, 0, ("torch", "_rocm_sdk_core"), "lib/libamdhip64.so*"),
     "nvidia": Driver(1, False, 1),
-    "intel": Driver(3, False, 0, borrows_stream=True),
+    "intel": Driver(3, False, 0, borrows_stream=True, torch_stream_maker="get_stream_from_external"),
 }
 
 

@@ -11,10 +11,10 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from terrazzo.formats.dtypes import uint8
 from terrazzo.host.devices import Device
@@ -120,10 +120,13 @@ class Gpu(NativeGpu):
                 self._torch = torch
         return self._torch
 
-    def require_streams(self, what: str) -> None:
-        """Raise unless the GPU can have streams and graphs of Terrazzo's, which `what` needs."""
-        if self.driver.borrows_stream:
-            raise ValueError(f"{self.device} has no {what}; it takes only plain calls, on PyTorch's streams")
+    def making_current(self, stream: int) -> AbstractContextManager[object]:
+        """Make one of the driver's streams PyTorch's current stream, if PyTorch uses this GPU."""
+        if (torch := self.torch()) is None:
+            return _NOTHING
+        module = getattr(torch, self.device.torch_type)
+        theirs = getattr(module, self.driver.torch_stream_maker)(stream, device=self.device.ordinal)
+        return cast(AbstractContextManager[object], module.stream(theirs))
 
     def _current_queue(self) -> Any:
         queue = current_queue()
@@ -240,7 +243,7 @@ class Gpu(NativeGpu):
     def _made_print_log(self) -> int:
         if not self._print_log:
             self._print_log = ctypes.memset(
-                self.fetch("allocate_pinned", PRINT_LOG_BYTES), 0, PRINT_LOG_BYTES
+                self.fetch("allocate_print_log", PRINT_LOG_BYTES), 0, PRINT_LOG_BYTES
             )
         return self._print_log
 

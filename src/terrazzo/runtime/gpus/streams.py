@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -197,13 +197,12 @@ class GpuQueue(Queue):
     @safe_contextmanager
     def entered(self) -> Iterator[None]:
         """Order this stream after the work outside streams, and make it PyTorch's current stream too."""
-        gpu, torch = self.gpu, self.gpu.torch()
+        gpu = self.gpu
         gpu.refuse_in_capture(f"using {self.name}")
         outer = {gpu: gpu.library_stream(), **(_outer_streams.get() or {})}
         event = GpuEvent(gpu, outer[gpu])
         self._keeping(event, event.hold_up, self.handle)
-        theirs = torch and torch.cuda.ExternalStream(self.handle, device=gpu.device.ordinal)
-        with assigned(_outer_streams, outer), torch.cuda.stream(theirs) if torch else nullcontext():
+        with assigned(_outer_streams, outer), gpu.making_current(self.handle):
             yield
 
     def from_host(self, work: Work) -> Work:
@@ -372,7 +371,6 @@ class GpuStreams:
         self.gpu = gpu
 
     def new_queue(self, name: str | None) -> Queue:
-        self.gpu.require_streams("tz.Stream")
         return GpuQueue(self.gpu, name)
 
     @cached_property
@@ -387,7 +385,9 @@ class GpuStreams:
             gpu.refuse_in_capture("replaying a tz.Graph" if work.kind == "graph" else "a copy of host memory")
         elif gpu.is_captured_by_torch():  # nothing runs yet, and an event could never be queried
             if profiles.active:
-                warn_once("tz.profile leaves out the calls that torch.cuda.graph captures")
+                warn_once(
+                    f"tz.profile leaves out the calls that torch.{gpu.device.torch_type}.graph captures"
+                )
             work.issue(gpu.library_stream())
             return
         queue = self._plain_calls
@@ -423,7 +423,6 @@ class GpuStreams:
 
     def prepare_graph(self, work: Work) -> None:
         gpu = self.gpu
-        gpu.require_streams("tz.Graph")
         with gpu.building_graph():
             graph = _Capture(gpu, spans_streams(work.steps)).graph_of(work.steps)
 

@@ -295,17 +295,24 @@ class GpuEmitter(Emitter):
             raise CompileError(
                 f"on a GPU a message holds at most {ERROR_RECORD_WORDS - 1} values", op.location
             )
+        self.record_failure(op)
+        self.end_failure(op)
+
+    def record_failure(self, failure: Op) -> None:
+        """Write a failure's site and values to the error record, if that is still empty."""
         scope = f'syncscope("{self.device_scope}") monotonic monotonic'
-        claim = self.let(f"cmpxchg ptr addrspace(1) %errors, i64 0, i64 {self.sites[op]} {scope}")
+        claim = self.let(f"cmpxchg ptr addrspace(1) %errors, i64 0, i64 {self.sites[failure]} {scope}")
         first, done = self.fresh("first"), self.fresh("done")
         is_first = self.let(f"extractvalue {{i64, i1}} {claim}, 1")
-        self.do(f"br i1 {self.reports(op, is_first)}, label %{first}, label %{done}")
+        self.do(f"br i1 {self.reports(failure, is_first)}, label %{first}, label %{done}")
         self.start(first)
-        for number, var in enumerate(op.operands, 1):
-            self.store(var, self.record_word(number), "ptr addrspace(1)", 8)
+        self.record_values(failure)
         self.do(f"br label %{done}")
         self.start(done)
-        self.end_failure(op)
+
+    def record_values(self, failure: Op) -> None:
+        for number, var in enumerate(failure.operands, 1):
+            self.store(var, self.record_word(number), "ptr addrspace(1)", 8)
 
     def reports(self, failure: Op, is_first: str) -> str:
         """Return whether this thread writes a failure's values, given whether it claimed the record."""

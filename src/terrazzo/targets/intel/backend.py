@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from terrazzo.formats.dtypes import bool_, int64, uint8
+from terrazzo.formats.dtypes import bool_, int16, int64, uint8
 from terrazzo.ir.nodes import Function, Op, Var
 from terrazzo.ir.spec import ACQUIRING, RELEASING
-from terrazzo.ir.types import Type
+from terrazzo.ir.types import Type, vector_type
+from terrazzo.lang.hardware.atoms import MatrixAtom
 from terrazzo.lang.hardware.target import Target
 from terrazzo.passes.plan_memory import SHARED_ALIGNMENT
 from terrazzo.targets.backend import Resources
@@ -55,7 +56,7 @@ class IntelEmitter(AtomicEmitter):
     device_scope, workgroup_scope, private_pointer = "device", "workgroup", "ptr"
 
     def module_text(self, symbol: str) -> str:
-        self.symbol, self.shared_array = symbol, f'@"{symbol}.shared"'
+        self.symbol, self.shared_array, self.lock = symbol, f'@"{symbol}.shared"', f'@"{symbol}.lock"'
         return super().module_text(symbol)
 
     def definition(self, symbol: str, parameters: str) -> str:
@@ -64,6 +65,7 @@ class IntelEmitter(AtomicEmitter):
         parameters = parameters.replace("ptr addrspace(1) %errors", "i64 %record")
         return f"""
 {f"{shared}, align {SHARED_ALIGNMENT}" if size else ""}
+{f"{self.lock} = internal addrspace(1) global i32 0, align 4" if self.sites else ""}
 define spir_kernel void @"{symbol}"({parameters}) #0
     !reqd_work_group_size !{{i32 {threads}, i32 1, i32 1}} !intel_reqd_sub_group_size !{{i32 {wave}}} {{
 {self.text()}
@@ -124,9 +126,16 @@ attributes #0 = {{convergent nounwind}}
         return result
 
     def emit_atom(self, op: Op) -> str:
-        """An atom's text takes and gives narrow vectors as 32-bit words, and may call `spir_func`s."""
+        """An atom's text takes and gives narrow vectors as 32-bit words, and may call `spir_func`s.
+
+        But DPAS takes a as shorts. Intel's compiler would really join them into words, and part them again.
+        """
         atom, arguments = op.attrs["atom"], []
-        for var in map(self.as_words, op.operands):
+        operands = list(map(self.as_words, op.operands))
+        if isinstance(atom, MatrixAtom):
+            a, shorts = op.operands[0], vector_type(int16, 2 * operands[0].type.size)
+            operands[0] = self.bind(shorts, self.recast(self.values[a], a.type, shorts))
+        for var in operands:
             lanes = [self.values[each] for each in self.scalars(var)]
             value = self.to_llvm_vector(var.type.dtype, lanes)
             arguments.append(f"{self.spell(var.type)} {value}")
@@ -185,6 +194,29 @@ attributes #0 = {{convergent nounwind}}
         if order in ACQUIRING:
             self.fence("acquire", scope)
         return old
+
+    def record_failure(self, failure: Op) -> None:
+        """The record is in the host's memory, where an atomic faults. So a lock on the GPU guards it.
+
+        A thread that finds the lock taken leaves the report to its holder.
+        """
+        locked, first, unlock, done = map(self.fresh, ("locked", "first", "unlock", "done"))
+        exchange = f'atomicrmw xchg ptr addrspace(1) {self.lock}, i32 {{}} syncscope("device") monotonic'
+        is_ours = self.let(f"icmp eq i32 {self.let(exchange.format(1))}, 0")
+        self.do(f"br i1 {is_ours}, label %{locked}, label %{done}")
+        self.start(locked)
+        self.fence("acquire", "system")
+        site = self.let("load volatile i64, ptr addrspace(1) %errors, align 8")
+        self.do(f"br i1 {self.let(f'icmp eq i64 {site}, 0')}, label %{first}, label %{unlock}")
+        self.start(first)
+        self.record_values(failure)
+        self.do(f"store volatile i64 {self.sites[failure]}, ptr addrspace(1) %errors, align 8")
+        self.fence("release", "system")
+        self.do(f"br label %{unlock}")
+        self.start(unlock)
+        self.let(exchange.format(0))
+        self.do(f"br label %{done}")
+        self.start(done)
 
     def emit_hint(self, op: Op) -> None:
         """The driver orders the instructions itself, and no copy is asynchronous."""

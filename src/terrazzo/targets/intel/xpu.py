@@ -1,5 +1,7 @@
 """xpu: Intel GPUs whose DPAS is 16 lanes wide: Data Center GPU Max, Arc B-series, Lunar and Panther Lake."""
 
+from dataclasses import replace
+
 from terrazzo.formats.dtypes import DType, bfloat16, float16, int8
 from terrazzo.lang.hardware.atoms import Atom, CopyAtom, MatrixAtom
 from terrazzo.lang.hardware.banks import Banks
@@ -24,12 +26,10 @@ def _dpas(name: str, dtype: DType) -> MatrixAtom:
     function = f"intel_sub_group_{name}_{name}_matrix_mad_k{K}"
     total, mangled = ("<8 x float>", "Dv8_f") if dtype.is_float else ("<8 x i32>", "S0_")
     text = f"""
-        %a = bitcast <4 x i32> %0 to <8 x i16>
         %d = call spir_func {total} @_Z{len(function)}{function}Dv8_sDv8_i{mangled}({{}})
-        ret {total} %d""".format(f"<8 x i16> %a, <8 x i32> %1, {total} %2")
-    return wave_atom(
-        f"dpas.8x16x{K}.{name}", (8, 16, K), dtype, fragments, lambda _: text, "xpu", block=(2, 2)
-    )
+        ret {total} %d""".format(f"<8 x i16> %0, <8 x i32> %1, {total} %2")
+    atom = wave_atom(f"dpas.8x16x{K}.{name}", (8, 16, K), dtype, fragments, lambda _: text, "xpu")
+    return replace(atom, steps_along_k=True)
 
 
 _LOAD = """
@@ -58,7 +58,7 @@ XPU = _Xpu(
     backend=IntelBackend(Machine("spirv64-unknown-unknown", "")),
     features=frozenset({"xpu"}),
     wave_size=16,
-    registers=128,
+    registers=256,
     shared_bytes=128 << 10,
     banks=Banks(16, 16),
     unit=Unit(

@@ -48,7 +48,7 @@ def _config_for(queries: Queries, is_decode: bool) -> _Config:
     keys = mma_k if width > 128 or (target.wave_size == 32 and not is_roomy) else 32
     if is_roomy and target.warpgroup_atoms:
         keys = many_keys
-    rows = _MMA_M * _PREFILL_THREADS // target.wave_size
+    rows = min(_MMA_M, target.matrix_atom(tz.bfloat16).shape[0]) * _PREFILL_THREADS // target.wave_size
     if atom.threads == 1:
         rows = min(rows, _SHARED_QUERY_VALUES // width)
     return _Config(rows, keys, _PREFILL_THREADS)

@@ -58,11 +58,10 @@ CONFIGS: dict[str, tuple[Config, ...]] = {
         Config(512, 64, 128, 128, 4, 512),
         Config(None, 128, 128, 128, 3),
     ),
-    # A lane holds a column of w along all of a K block, which leaves registers for few rows.
     "xpu": (
-        Config(16, 16, 128, 256, 2, 128),
-        Config(256, 32, 128, 256, 1, 64),
-        Config(None, 32, 128, 256, 1),
+        Config(16, 16, 128, 256, 1, 128),
+        Config(256, 64, 128, 256, 1, 64),
+        Config(None, 128, 128, 256, 1),
     ),
     # These three fit 99 KiB of shared memory.
     **{
@@ -92,7 +91,7 @@ DECODING = {
         Config(256, 64, 128, 256, 1, units),
         Config(None, 128, 128, 256, 1),
     )
-    for chip, units in _RDNA_UNITS.items()
+    for chip, units in (*_RDNA_UNITS.items(), ("xpu", 64))
 }
 # For sums that are never promoted with scales, which leaves registers for a larger tile, above an M of
 # `_LARGE_M`. By the chip, and the bytes of an MMA's input. RDNA 4's 8-bit epilogue would spill.
