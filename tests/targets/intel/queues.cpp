@@ -97,7 +97,8 @@ kernel_bundle<bundle_state::executable> build_from_source(source &module, const 
   for (auto each : options) given.append(given.empty() ? "" : " ").append(std::string_view(each));
   const char *changed;
   if (change_options(given.c_str(), &changed)) throw std::runtime_error("machine.py failed");
-  using Real = decltype(&build_from_source);
+  using Real = kernel_bundle<bundle_state::executable> (*)(source &, decltype(devices), decltype(options),
+                                                           decltype(log), decltype(names));
   return Real(dlsym(RTLD_NEXT, symbols.at("build")))(module, devices, {text(std::string_view(changed))}, log, names);
 }
 } // namespace sycl::ext::oneapi::experimental::detail

@@ -11,6 +11,7 @@ from terrazzo.runtime.devices import HostDevice, use_device
 from terrazzo.targets.intel.xpu import XPU
 
 pytestmark = [tiers.slow, tools.needed]
+SIZES = 16, 256, 1024  # of M, one for each tile
 
 
 class Collector(HostDevice):
@@ -51,7 +52,7 @@ def operand(kind, *shape):
 )
 def test_linear(x, w, most_per_dpas):
     weights = operand(w, 256, 256)
-    codes = compiled(*[(tz.ops.linear, operand(x, M, 256), weights) for M in (16, 256, 1024)])
+    codes = compiled(*[(tz.ops.linear, operand(x, M, 256), weights) for M in SIZES])
     assert not any(each.spills for each in codes) and codes[-1].per_dpas() < most_per_dpas
 
 

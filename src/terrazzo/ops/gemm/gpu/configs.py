@@ -91,8 +91,8 @@ DECODING = {
         Config(256, 64, 128, 256, 1, units),
         Config(None, 128, 128, 256, 1),
     )
-    for chip, units in (*_RDNA_UNITS.items(), ("xpu", 64))
-}
+    for chip, units in _RDNA_UNITS.items()
+} | {"xpu": (*CONFIGS["xpu"][:2], Config(None, 128, 256, 512, 1))}
 # For sums that are never promoted with scales, which leaves registers for a larger tile, above an M of
 # `_LARGE_M`. By the chip, and the bytes of an MMA's input. RDNA 4's 8-bit epilogue would spill.
 UNSCALED = {
