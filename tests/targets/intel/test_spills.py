@@ -42,12 +42,12 @@ def operand(kind, *shape):
 @pytest.mark.parametrize(
     ("x", "w", "most_per_dpas"),
     [
-        ("bf16", "bf16", 99),
-        ("bf16", "fp8-block128", 99),
-        ("fp8-group128", "fp8-block128", 99),
-        ("int8-row", "int8-row", 99),
-        ("bf16", "int4-group128", 99),
-        ("bf16", "mxfp4", 99),
+        ("bf16", "bf16", 25),
+        ("bf16", "fp8-block128", 40),
+        ("fp8-group128", "fp8-block128", 85),
+        ("int8-row", "int8-row", 30),
+        ("bf16", "int4-group128", 60),
+        ("bf16", "mxfp4", 80),
     ],
 )
 def test_linear(x, w, most_per_dpas):

@@ -100,6 +100,8 @@ UNSCALED = {
     **{(chip, 1): Config(None, 256, 128, 256, 1) for chip in ("gfx1100", "gfx1151")},
 }
 _LARGE_M = 1024
+# The chips whose largest tile spills if either operand has a scale for each row in each K block.
+_NO_ROOM_FOR_ROW_SCALES = ("xpu",)
 
 
 class BlockScaled(NamedTuple):
@@ -227,7 +229,9 @@ def fitted_configs(x: Matrix, w: Matrix, mma_bytes: int) -> tuple[Config, ...]:
         return *configs[:-1], Config(_LARGE_M, *configs[-1][1:]), large
     # A scale for each row of w in each K block takes registers that the largest tiles need.
     transposes = is_transposed(x, w, mma_bytes)
-    if (w.has_offset() or w.has_fine_scales()) if transposes else w.scale_block() == (1, BLOCK_K):
+    is_tight = (w.has_offset() or w.has_fine_scales()) if transposes else w.scale_block() == (1, BLOCK_K)
+    has_row_scales = (1, BLOCK_K) in (x.scale_block(), w.scale_block())
+    if is_tight or (has_row_scales and tz.target().name in _NO_ROOM_FOR_ROW_SCALES):
         block_m, block_n = configs[1][1:3]
         if w.has_offset() and decodes_once(x, w, mma_bytes):  # and so does the offsets' product
             block_n //= 2 if transposes else 4
