@@ -30,7 +30,7 @@ class Machine:
         self.sycl.new_queue.restype = self.sycl.add_gate.restype = c_void_p
         self.streams = [self.new_queue() for _ in self.chips]
         self._callbacks = [self._serve(self.prepare), self._serve(self.change_options)]
-        self.memory, self.more_options = [], b""
+        self.memory, self.in_use, self.more_options = [], {}, b""
 
     def _serve(self, method):
         def serve(*words):

@@ -19,17 +19,19 @@ pytestmark = [tiers.slow, tools.needed]
 def machine(tmp_path_factory):
     from targets.intel.machine import Machine
 
-    yield Machine(tmp_path_factory.mktemp("xpu"))
-    gpu.in_use.pop(Device("intel", 0), None)
+    return Machine(tmp_path_factory.mktemp("xpu"))
 
 
 @pytest.fixture
 def to_gpu(machine, monkeypatch):
     from runtime.mock_gpus.tensors import install_torch
 
+    gpu.in_use.update(machine.in_use)
     yield install_torch(monkeypatch, machine, machine.streams)
     tz.synchronize()
     machine.memory.clear()
+    # Other tests have no PyTorch for XPU, so their `tz.synchronize()` should not find the GPU.
+    machine.in_use = {each: gpu.in_use.pop(each) for each in list(gpu.in_use) if each.vendor == "intel"}
 
 
 def normal(*shape):
