@@ -36,12 +36,13 @@ _RDNA3_ATOMS = (
 )
 
 _WMMA4 = Family("rdna4", 32, 8, "{a}, {b}, {c}", block=(2, 2))
-_WIDE_WMMA4 = _WMMA4._replace(steps_along_k=True)  # 16-bit operands take twice the registers
+# 16-bit operands take twice the registers, and int8 has the largest tiles.
+_WIDE_WMMA4 = _WMMA4._replace(steps_along_k=True)
 _RDNA4_ATOMS = (
     _WMMA4.atom("v_wmma_f32_16x16x16_fp8_fp8", float8_e4m3fn, 8, "<2 x i32>"),
     _WIDE_WMMA4.atom("v_wmma_f32_16x16x16_bf16", bfloat16, 4, "<8 x i16>"),
     _WIDE_WMMA4.atom("v_wmma_f32_16x16x16_f16", float16, 4, "<8 x half>"),
-    _WMMA4._replace(arguments=_SIGNED).atom("v_wmma_i32_16x16x16_iu8", int8, 8, "<2 x i32>"),
+    _WIDE_WMMA4._replace(arguments=_SIGNED).atom("v_wmma_i32_16x16x16_iu8", int8, 8, "<2 x i32>"),
     E4M3_TO_FLOAT32,
 )
 

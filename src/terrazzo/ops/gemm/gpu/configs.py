@@ -94,11 +94,8 @@ DECODING = {
     for chip, units in _RDNA_UNITS.items()
 } | {"xpu": (*CONFIGS["xpu"][:2], Config(None, 128, 256, 512, 1))}
 # For sums that are never promoted with scales, which leaves registers for a larger tile, above an M of
-# `_LARGE_M`. By the chip, and the bytes of an MMA's input. RDNA 4's 8-bit epilogue would spill.
-UNSCALED = {
-    **{(chip, 2): Config(None, 256, 128, 256, 1, block_k=64) for chip in _RDNA_UNITS},
-    **{(chip, 1): Config(None, 256, 128, 256, 1) for chip in ("gfx1100", "gfx1151")},
-}
+# `_LARGE_M`. Its stages have 128 bytes of each row. FP8's atoms hold all of those at once, and would spill.
+UNSCALED = dict.fromkeys(_RDNA_UNITS, Config(None, 256, 128, 256, 1))
 _LARGE_M = 1024
 # The chips whose largest tile spills if either operand has a scale for each row in each K block.
 _NO_ROOM_FOR_ROW_SCALES = ("xpu",)
@@ -224,8 +221,9 @@ def fitted_configs(x: Matrix, w: Matrix, mma_bytes: int) -> tuple[Config, ...]:
         configs = DECODING[tz.target().name]
     elif mma_bytes > 1:
         configs = tuple(_shrink(each, x, w, mma_bytes) for each in (*configs[:2], configs[-1]))
-    large = UNSCALED.get((tz.target().name, mma_bytes))
-    if large is not None and x.scale_block()[1] is w.scale_block()[1] is None:
+    large, is_light = UNSCALED.get(tz.target().name), mma_bytes == 2 or x.element() is w.element() is tz.int8
+    if large is not None and is_light and x.scale_block()[1] is w.scale_block()[1] is None:
+        large = Config(*large[:-1], BLOCK_K // mma_bytes)
         return *configs[:-1], Config(_LARGE_M, *configs[-1][1:]), large
     # A scale for each row of w in each K block takes registers that the largest tiles need.
     transposes = is_transposed(x, w, mma_bytes)
