@@ -111,17 +111,23 @@ class _Projection(NamedTuple):
     @tz.function
     def store(self, row: tz.Index, column: tz.Index, products: list[tz.Tile]) -> None:
         (expert, m0, M), config, variant = self.routing.sorted.block(row), self.config, self.variant
-        m, n = tz.span(m0, config.block_m), tz.span(column * config.block_n, config.block_n)
+        m = tz.span(m0, config.block_m)
         if variant is not None and variant.weighs_first:
             weights = self._routing_weights(m, m0 + M)
             products = [each * weights[:, None] for each in products]
-        halves = [
-            self.layer.add_bias(each, expert, tz.span(n.start + half * self._width(), config.block_n))
-            for half, each in enumerate(products)
-        ]
-        if variant is not None:
-            halves = [tz.where(n < self._width(), variant.activation.apply(halves), 0.0)]
-        self.out[: m0 + M][m, n] = halves[0]
+        # Beside decoders, there are too few registers to activate a whole large tile at once.
+        is_cut = variant is not None and config.decoders and config.block_m >= config.block_n
+        width = config.block_n // 2 if is_cut else config.block_n
+        for left in tz.unrolled(0, config.block_n, width):
+            n = tz.span(column * config.block_n + left, width)
+            parts = [each[:, left : left + width] for each in products] if is_cut else products
+            halves = [
+                self.layer.add_bias(each, expert, tz.span(n.start + half * self._width(), width))
+                for half, each in enumerate(parts)
+            ]
+            if variant is not None:
+                halves = [tz.where(n < self._width(), variant.activation.apply(halves), 0.0)]
+            self.out[: m0 + M][m, n] = halves[0]
 
 
 @tz.function
