@@ -538,6 +538,29 @@ def test_paged_attention(bundle):
         close(values(aiter.unified_attention(*given, *factors, **options), divisor), wanted, CODES)
 
 
+def test_options_of_attention(bundle):
+    """Each of these is a variant. They are what vLLM's backends pass, with ALiBi or sinks or neither."""
+    aiter, q, (k, v), queries, out = (
+        bundle.package(),
+        randn(4, 4, HEAD),
+        randn(2, 4, 2, HEAD),
+        ints(0, 2, 4),
+        empty(4, 4, HEAD),
+    )
+    for slopes, sinks in ((None, None), (scales(4), None), (None, randn(4, dtype=F32))):
+        options = {"right": 0, "slopes": slopes, "sinks": sinks}
+        aiter.flash_attn_varlen_func(
+            q, k, v, queries, queries, 2, 2, causal=True, alibi_slopes=slopes, out=out, sink_ptr=sinks
+        )
+        close(out, ragged(q, queries, k.split(2), v.split(2), **options)[0], LOOSE)
+        for q_dtype, dtype, count in ((FLOAT, FLOAT, 0), (FLOAT, FLOAT, 2), (FLOAT, FP8, 2), (FP8, FP8, 3)):
+            (caches, table, lengths, rows_of), rows = paged(dtype), q.to(q_dtype)
+            given = rows, *caches, out, queries, 2, lengths, 48, HEAD**-0.5, True, (-1, -1), table, 0
+            descales = [None] * (3 - count) + [torch.ones(())] * count
+            aiter.unified_attention(*given, *descales, alibi_slopes=slopes, sinks=sinks)
+            close(out, ragged(rows, queries, *map(rows_of, caches.double()), **options)[0], LOOSE)
+
+
 def test_attention_on_interleaved_caches(bundle):
     aiter, q, queries, out = bundle.package(), randn(2, 4, HEAD) * 2, ints(0, 1, 2), empty(2, 4, HEAD)
     for dtype in (FLOAT, FP8):
@@ -559,11 +582,13 @@ def test_attention_on_interleaved_caches(bundle):
 
 
 def test_latent_attention(bundle):
-    aiter, q, cache, out = bundle.package(), randn(2, 16, 576), randn(9, 1, 1, 576), empty(2, 16, 512)
-    pages = ints(7, 2, 4, 8, 0)
-    aiter.mla_decode_fwd(q, cache, out, ints(0, 1, 2), ints(0, 3, 5), pages, None, 1, sm_scale=0.05)
-    keys = cache[pages, 0].split([3, 2])
-    close(out, ragged(q, ints(0, 1, 2), keys, [each[..., :512] for each in keys], scale=0.05)[0], LOOSE)
+    aiter, pages, out, one = bundle.package(), ints(7, 2, 4, 8, 0), empty(2, 16, 512), torch.ones(())
+    for dtype in (FLOAT, FP8):
+        q, cache = randn(2, 16, 576, dtype=dtype), randn(9, 1, 1, 576, dtype=dtype)
+        given = q, cache, out, ints(0, 1, 2), ints(0, 3, 5), pages, None, 1
+        aiter.mla_decode_fwd(*given, sm_scale=0.05, q_scale=one, kv_scale=one)
+        keys = cache.double()[pages, 0].split([3, 2])
+        close(out, ragged(q, ints(0, 1, 2), keys, [each[..., :512] for each in keys], scale=0.05)[0], LOOSE)
 
 
 def test_context_parallelism(bundle):
@@ -653,6 +678,10 @@ def test_routers(bundle):
     same(ids, best.indices.int())
     aiter.topk_gating(weights, ids, logits, None, False, 2.5, "softmax", num_shared_experts=2)
     close(weights, torch.cat([best.values * 2.5, shared], 1))
+    logits, bias, weights = randn(3, 256, dtype=F32), randn(256, dtype=F32), empty(3, 2, dtype=F32)
+    aiter.biased_grouped_topk(logits, bias, weights, ids, 8, 4, False)
+    close(weights, logits.double().sigmoid().gather(1, ids.long()))
+    assert torch.equal(ids[:, 0], (logits.sigmoid() + bias).argmax(1).int())
 
 
 def mixture(x, w1, w2, weights, ids, requantize=lambda each: each):
@@ -756,13 +785,14 @@ def test_triton_routers(bundle):
         randn(8, dtype=F32),
         ints([6, 1], [0, 6]),
     )
-    tokens, scores, top = ints(1, 0, 0, 1, 1), softplus(logits.double()).sqrt(), logits.topk(2).indices
+    tokens, scores = ints(1, 0, 0, 1, 1), softplus(logits.double()).sqrt()
+    top, biased = (each.topk(2).indices.sort().values for each in (logits, scores + bias))
     for (data, gather, scatter), ids, gates, total in (
         (aiter.routing(logits, 2), top, logits.double().exp(), 1),
         (aiter.routing(logits, 2, sm_first=True), top, logits.double().softmax(1), None),
         (
             aiter.routing(logits, 2, score_mode="sqrtsoftplus", bias=bias, routed_scaling_factor=3),
-            (scores + bias).topk(2).indices,
+            biased,
             scores,
             3,
         ),
@@ -779,7 +809,6 @@ def test_triton_routers(bundle):
             None,
         ),
     ):
-        ids = ids.sort().values
         order, gates = ids.flatten().argsort(stable=True), gates.gather(1, ids)
         close(
             data.gate_scal, (gates * total / gates.sum(1, keepdim=True) if total else gates).flatten()[order]

@@ -35,6 +35,7 @@ def test_imports_give_the_adapters(modules, tmp_path, monkeypatch):
         "from aiter.fused_moe import fused_moe\n"
         "from aiter.ops.triton.moe_routing.routing import routing\n"
         "from aiter.ops.triton.fused_fp8_quant import fused_rms_fp8_group_quant\n"
+        "from aiter.ops.triton.utils.types import e4m3_dtype\n"
         "from aiter.utility.dtypes import d_dtypes\n",
         names,
     )
@@ -45,6 +46,10 @@ def test_imports_give_the_adapters(modules, tmp_path, monkeypatch):
     assert (
         find_spec("aiter") and find_spec("aiter.ops.triton.pa_mqa_logits") and not find_spec("aiter.mega_mhc")
     )
+    assert names["e4m3_dtype"] is aiter.dtypes.fp8
+    with pytest.raises(ValueError, match=r"^kv_cache_layout is 'DHN'"):  # the operator reaches the adapter
+        x = torch.ones(1)
+        torch.ops.aiter.paged_attention_v1(x, x, x, x, x, 1.0, x, None, x, 1, None, "auto", "DHN", 0.0, x, x)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("aiter.mega_mhc")
 
@@ -64,6 +69,7 @@ def test_nothing_is_tuned():
     assert (aiter.get_gfx(), aiter.get_recommended_splits(4, 1)) == ("gfx950", 1) and aiter.get_cu_num() > 0
     assert aiter.get_meta_param(3, 2, 99, 16, 1, torch.bfloat16)[1].tolist() == [0, 3, 6]
     assert [aiter.get_padded_M(M) for M in (1, 3, 4, 32767, 70000, 200000)] == [1, 4, 4, 32768, 32768, 131072]
+    assert aiter.supports_dsv4_i384_fhmoe(8) and aiter.make_kernel_repr("decode", ["BLOCK"])(None) == "decode"
     assert aiter.get_inter_dim((8, 512, 64), (8, 128, 128)) == (8, 128, 256)
     assert aiter.quant_remap[aiter.QuantType.per_128x128] is aiter.QuantType.per_1x128
     with pytest.raises(ValueError, match=r"^reduce_indptr is"):
@@ -94,6 +100,9 @@ def run(x, w, rest, rms_norm):
 def shadowed(shuffle_weight):
     shuffle_weight(), gemm_a4w4()
 def gemm_a4w4(): ...
+def another_library(w):
+    from flashinfer import shuffle_weight
+    shuffle_weight()
 raise SystemExit("it was run")
 """
 

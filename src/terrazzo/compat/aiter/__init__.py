@@ -185,6 +185,7 @@ from terrazzo.compat.aiter.tuning import (
     get_recommended_splits,
     hipb_create_extension,
     lookup_mxscale_bmm_config,
+    make_kernel_repr,
     mla_reduce_v1,
     supports_dsv4_i384_fhmoe,
 )
@@ -276,6 +277,7 @@ __all__ = [
     "inverse_rope_group_quant",
     "layernorm2d_fwd",
     "lookup_mxscale_bmm_config",
+    "make_kernel_repr",
     "mha_batch_prefill_func",
     "mha_varlen_fwd",
     "mhc_fused_post_pre",

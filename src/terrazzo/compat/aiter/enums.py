@@ -25,6 +25,7 @@ class ActivationType(IntEnum):
     Gelu = 1
     Swiglu = 2
     Situv2 = 3
+    Relu2 = 100  # newer than the AITER that this follows, so its number is Terrazzo's own
 
 
 class MxScaleRoundMode(IntEnum):

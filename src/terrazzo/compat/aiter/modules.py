@@ -99,6 +99,7 @@ _MODULES = {
     "ops.triton.quant.quant": _MX_QUANTIZERS,
     "ops.triton.rope.rope": "rope_cached_thd_positions_2c_fwd "
     "rope_cached_thd_positions_offsets_2c_fwd_inplace",
+    "ops.triton.utils._triton.kernel_repr": "make_kernel_repr",
     "ops.triton.utils.device_info": "get_num_sms=get_cu_num",
     "ops.triton.utils.gemm_config_utils": "get_gemm_config",
     "ops.triton.utils.shuffle": "moe_weight_decode_view shuffle_scale_moe",
@@ -136,6 +137,7 @@ def build_modules(names: Mapping[str, Any]) -> dict[str, ModuleType]:
             vars(module_at(f"aiter.{each}")).update(members)
     modules["aiter.dtypes"] = modules["aiter.utility.dtypes"] = names["dtypes"]
     vars(modules["aiter.utility"])["dtypes"] = names["dtypes"]
+    vars(module_at("aiter.ops.triton.utils.types"))["e4m3_dtype"] = names["dtypes"].fp8
     return modules
 
 

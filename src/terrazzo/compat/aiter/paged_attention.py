@@ -345,12 +345,8 @@ def pa_decode_gluon(
     if 0 < sliding_window <= query_length:
         raise refusal("sliding_window", sliding_window, f"0, or more than query_length, {query_length}")
     batch = _evenly(len(context_lengths), query_length, query), context_lengths
-    options: Any = {
-        "page_table": block_tables,
-        "scale": softmax_scale,
-        "sinks": sinks,
-        "slopes": alibi_slopes,
-    }
+    options: Any = {"page_table": block_tables, "scale": softmax_scale, "sinks": sinks}
+    options["slopes"] = None if alibi_slopes is None else alibi_slopes.flatten()  # from [KV heads, group]
     window = sliding_window - query_length - 1 if sliding_window > 0 else None, 0
     scales = query_scale, key_scale, value_scale
     _decode(query, (key_cache, value_cache), output, batch, scales, window=window, **options)

@@ -45,10 +45,7 @@ Routing = tuple[RoutingData, Tensor, Tensor]
 
 def _sorted(weights: Tensor, ids: Tensor, logits: Tensor, block_m: int) -> Routing:
     (T, k), experts = ids.shape, logits.shape[1]
-    ids, slots = ids.sort(1)  # AITER numbers a token's slots by expert
-    entries, gates, owners, _ = (
-        each[: T * k] for each in ops.moe_sort(weights.gather(1, slots), ids, experts, block_size=1)
-    )
+    entries, gates, owners, _ = (each[: T * k] for each in ops.moe_sort(weights, ids, experts, block_size=1))
     gather = entries % (1 << _TOKEN_BITS) * k + (entries >> _TOKEN_BITS)
     numbers = torch.arange(max(T * k, experts + 1), dtype=torch.int32, device=ids.device)
     scatter = torch.empty_like(gather).index_put_((gather,), numbers[: T * k])
@@ -83,8 +80,9 @@ def routing(
         if use_grouped_topk:
             options |= {"groups": num_expert_group, "top_groups": topk_group}
     weights, ids = ops.moe_route(logits, n_expts_act, **options)
+    ids, slots = ids.sort(1)  # AITER numbers a token's slots by expert
     rows = max(ids.numel() // logits.shape[1], 1)
-    return _sorted(weights, ids, logits, min(max(1 << (rows - 1).bit_length(), 16), 128))
+    return _sorted(weights.gather(1, slots), ids, logits, min(max(1 << (rows - 1).bit_length(), 16), 128))
 
 
 @adapter(allows={"score_mode": _SCORES})

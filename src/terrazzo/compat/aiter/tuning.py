@@ -1,6 +1,6 @@
 """What callers ask AITER about the chip, its tuning tables and its plans of work. Terrazzo needs neither."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,12 @@ def lookup_mxscale_bmm_config(
 def supports_dsv4_i384_fhmoe(max_tokens: int) -> bool:
     """Whether `fused_moe` takes an FP8 shared expert for so many tokens, which it does for any."""
     return max_tokens > 0
+
+
+@adapter(scheduling="config_keys name_key")
+def make_kernel_repr(base_name: str, config_keys: Any, name_key: str | None = None) -> Callable[[Any], str]:
+    """The `repr=` of a caller's own Triton kernel. The name leaves out the kernel's configuration."""
+    return lambda specialization: base_name
 
 
 @adapter()
