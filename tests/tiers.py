@@ -17,6 +17,7 @@ NEVER_SAMPLED = (
     "tests/bench/test_models.py",
     "tests/bench/throughput/",
     "tests/bundle/",
+    "tests/compat/references/",
     "tests/compat/test_aiter_cases.py::test_the_bundle_needs_no_compiler",
     "tests/integrations/distributed/",
     "tests/integrations/test_real_models.py",

@@ -79,6 +79,17 @@ def test_v3_decode_and_prefill_against_aiters(vectors):
             aiter.mla_decode_fwd(**given, o=first, **options)
 
 
+def test_bad_shards_and_packed_caches_are_named():
+    q, out, lists = randn(1, 16, 512).bfloat16(), torch.empty(1, 16, 512), (ints(0, 1), ints(0, 1), ints(0))
+    for options, message in (({}, "global_indptr should be given"), ({"cp_rank": 2}, "^rank is 2")):
+        with pytest.raises(ValueError, match=message):
+            aiter.mla_decode_fwd(q, q[0, :, None, None], out, *lists, None, 1, cp_world_size=2, **options)
+    with pytest.raises(ValueError, match="bytes of a row of unified_kv is 576"):
+        aiter.pa_decode_sparse(q, integers(0, 9, 1, 4, 576), ints(0), ints(0, 1), None, 0.1)
+    with pytest.raises(ValueError, match="extra_cache should be too"):
+        aiter.pa_decode_sparse(q, q[0], ints(0), ints(0, 1), None, 0.1, extra_indices=ints(0))
+
+
 def test_v3_pages_of_fp8():
     q, kv, out = fp8(2, 16, 576), fp8(3, 4, 1, 576), torch.empty(2, 16, 512, dtype=torch.bfloat16)
     options = {"q_scale": torch.tensor([0.25]), "kv_scale": torch.tensor([0.5]), "causal": False}

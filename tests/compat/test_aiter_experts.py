@@ -2,6 +2,7 @@ import pytest
 import torch
 from compat.support import FP8, assert_rows_close, fp8, integers, mxfp4_values, randn, scales
 from torch.nn.functional import gelu, silu, softplus
+from tiers import slow
 from vectors_support import with_vectors
 
 import terrazzo as tz
@@ -178,3 +179,14 @@ def test_shared_experts_leave_a_sentinel_column_alone():
     best = logits[:, :8].softmax(1).topk(2)
     torch.testing.assert_close(weights[:, :4], torch.cat([best.values, logits[:, 8:].sigmoid()], 1))
     assert torch.equal(ids[:, :2], best.indices.int()) and (weights[:, 4] == 7).all()
+
+
+@slow
+def test_relu2_has_no_gate():
+    x, w1, w2 = randn(2, 32), randn(1, 64, 32), randn(1, 32, 64)
+    routes, shuffled = (
+        (torch.ones(2, 1), torch.zeros(2, 1, dtype=torch.int32)),
+        map(aiter.shuffle_weight, (w1, w2)),
+    )
+    found = aiter.fused_moe(x, *shuffled, *routes, activation=aiter.ActivationType.Relu2)
+    assert_rows_close(found, (x.double() @ w1[0].double().T).relu().square() @ w2[0].double().T, 1e-5)

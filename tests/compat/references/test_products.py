@@ -193,6 +193,20 @@ def test_fused_moe(kind, activation, static):
     )
 
 
+def test_tkw1():
+    """The reference does not quantise x, as the kernel does. So x holds values that quantise exactly."""
+    reference = upstream("aiter.fused_moe_bf16_asm").torch_moe_tkw1
+    x, routes = (randn(3, 256) * 64).to(FP8).float(), (scales(3, 2), ints([0, 2], [1, 0], [2, 1]))
+    x[:, 0] = 448
+    x, layers, factors = (
+        x / 512,
+        (randn(3, 256, 256, dtype=FP8), randn(3, 256, 128, dtype=FP8)),
+        scales(2, 3, 256, 1),
+    )
+    found = aiter.asm_moe_tkw1(x, *map(aiter.shuffle_weight, layers), *routes, *factors)
+    close(found, reference(x, *layers, *routes, *factors), TIGHT)
+
+
 @pytest.mark.parametrize("is_interleaved", [True, False])
 def test_shared_expert(is_interleaved):
     """The last routed expert is a dummy. The shared one has its values, in FP8."""

@@ -159,7 +159,9 @@ def register_torch_op(function: Callable[..., Any]) -> Any:
     def fill(*args: Any, **kwargs: Any) -> None:
         function(*args, **kwargs)
 
-    vars(fill)["__signature__"] = inspect.signature(function, eval_str=True).replace(return_annotation=None)
+    # In a bundle annotations are text, and the names that only they use are not imported.
+    signature = inspect.signature(function, eval_str=True, locals={"Tensor": torch.Tensor, "Any": Any})
+    vars(fill)["__signature__"] = signature.replace(return_annotation=None)
     library: Any = torch.library.Library("aiter", "FRAGMENT")  # type: ignore[no-untyped-call]
     library.define(function.__name__ + torch.library.infer_schema(fill, mutates_args=vars(function)["fills"]))
     library.impl(function.__name__, fill, "CompositeExplicitAutograd")
