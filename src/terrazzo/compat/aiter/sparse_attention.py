@@ -145,8 +145,8 @@ def _decode_cache(cache: Tensor, name: str, dtype: torch.dtype) -> Any:
         return cache
     _, size, width = check_axes(cache, f"{name}, in bytes,", "blocks", "block size", "584")
     one_of(width, f"the bytes of a row of {name}", [_PACKED_DATA + _PACKED_SCALES])
-    parts = cache.view(torch.uint8).flatten(1).split([size * _PACKED_DATA, size * _PACKED_SCALES], 1)
-    rows, scales = (each.unflatten(1, (size, -1)) for each in parts)
+    blocks, end = cache.view(torch.uint8).flatten(1), size * _PACKED_DATA
+    rows, scales = (torch.unflatten(each, 1, (size, -1)) for each in (blocks[:, :end], blocks[:, end:]))
     return PackedRows(rows[..., :VALUE_WIDTH], rows[..., PACKED_CODES:].view(torch.bfloat16), scales)
 
 

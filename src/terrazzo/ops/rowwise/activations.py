@@ -40,7 +40,7 @@ def gelu_tanh(x: tz.Value) -> tz.Value:
     return x * tz.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
-_ACTIVATIONS = {"silu": silu, "gelu_tanh": gelu_tanh}
+_ACTIVATIONS: dict[str, Callable[..., tz.Value]] = {"silu": silu, "gelu_tanh": gelu_tanh}
 
 
 class _Gated(NamedTuple):
