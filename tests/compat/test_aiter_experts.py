@@ -1,8 +1,8 @@
 import pytest
 import torch
 from compat.support import FP8, assert_rows_close, fp8, integers, mxfp4_values, randn, scales
-from torch.nn.functional import gelu, silu, softplus
 from tiers import slow
+from torch.nn.functional import gelu, silu, softplus
 from vectors_support import with_vectors
 
 import terrazzo as tz

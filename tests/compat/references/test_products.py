@@ -9,7 +9,6 @@ from compat.references.tensors import (
     BF16,
     F32,
     FP8,
-    LOOSE,
     TIGHT,
     close,
     empty,
@@ -209,19 +208,18 @@ def test_tkw1():
 
 @pytest.mark.parametrize("is_interleaved", [True, False])
 def test_shared_expert(is_interleaved):
-    """The last routed expert is a dummy. The shared one has its values, in FP8."""
+    """The last routed expert is a dummy, and the shared one has its values in FP8.
+
+    So the routed experts' reference serves for all. The shared one's rounds once more, which tips codes.
+    """
     reference, x, weights = upstream("op_tests.test_fhmoe"), randn(3, 256) / 8, scales(3, 3)
     (w1, s1), (w2, s2), ids = fp4(3, 512, 256), fp4(3, 256, 256), ints([0, 1, 2], [1, 0, 2], [0, 1, 2])
     (v1, v2), t1, t2 = (values(each[2:], torch.ones(1)).to(FP8) for each in (w1, w2)), s1[2:], s2[2:]
     raw = SimpleNamespace(raw_routed_w1=w1, raw_routed_s1=s1, raw_routed_w2=w2, raw_routed_s2=s2)
-    vars(raw).update(raw_native_w1=v1, raw_native_s1=t1, raw_native_w2=v2, raw_native_s2=t2)
-    if is_interleaved:
-        profile = SimpleNamespace(routed_topk=2, hidden=256)
-        wanted = reference._torch_routed_reference(x, weights[:, :2], ids[:, :2], raw, profile)
-        wanted += weights[:, 2:] * reference._torch_shared_reference(x, raw, 32, 10.0)
-    else:  # Its references round to bfloat16 at different points, which tips FP4 codes. This one does not.
-        x, profile = x.float(), SimpleNamespace(routed_topk=3, hidden=256)
-        wanted = reference._torch_routed_reference(x, weights, ids, raw, profile, "fp4")
+    # With FP4 activations the reference does not round them to bfloat16 first.
+    x, kind = (x, "fp8") if is_interleaved else (x.float(), "fp4")
+    profile = SimpleNamespace(routed_topk=3, hidden=256)
+    wanted = reference._torch_routed_reference(x, weights, ids, raw, profile, kind)
     w1[2] = w2[2] = 0x77
     options = {"gate_mode": "interleave" if is_interleaved else "separated", "swiglu_limit": 10.0}
     for name, codes, scale in (("w1", w1, s1), ("w2", w2, s2), ("shared_w1", v1, t1), ("shared_w2", v2, t2)):
@@ -231,4 +229,4 @@ def test_shared_expert(is_interleaved):
     found = aiter.fused_moe(
         x, topk_weight=weights, topk_ids=ids, quant_type=QuantType.per_1x32, shared_expert_id=2, **options
     )
-    close(found, wanted, LOOSE)
+    close(found, wanted)
