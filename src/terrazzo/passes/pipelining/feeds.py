@@ -240,9 +240,8 @@ class _MappedRing:
             for feed, buffer in zip(self.feeds, self.plan.buffers(self.memory, stage), strict=True):
                 feed.fetch(step, buffer, full)
 
-        branch(
-            wave_id() == 0, lambda: by_one_thread(issue)
-        )  # a uniform branch spares the others the election
+        # A uniform branch spares the other waves the election.
+        branch(wave_id() == 0, lambda: by_one_thread(issue))
 
     def _wait(self, *_: Any) -> None:
         perform("mbarrier_wait", pointer_of(self.full[self.reading.stage]), self.reading.lap, is_uniform=True)
