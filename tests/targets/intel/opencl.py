@@ -10,9 +10,9 @@ import os
 import re
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-import numpy as np
 import pytest
 from targets.intel import tools
+from targets.intel.unoptimized import unoptimized
 
 from terrazzo.ir.types import vector_type
 from terrazzo.passes import lower_atom
@@ -23,7 +23,6 @@ from terrazzo.targets.intel.xpu import XPU
 
 OPTIONS = tools.EXACT_DIVISION  # a CPU has no choice of registers
 _CPU, _BUILD_LOG = 2, 0x1183
-_OP_FUNCTION, _NO_INLINING_OR_OPTIMIZATION = 54, 0x10002
 # The runtime takes 20 times as long to optimise a module as to translate it, and minutes for the largest.
 _OPTIMIZED_BYTES = int(os.environ.get("TERRAZZO_XPU_OPTIMIZED_BYTES", 32 << 10))
 
@@ -89,14 +88,7 @@ def prepared(module):
         module = tools.link(module, *bodies)
     if not is_large:
         return module, OPTIONS.encode()
-    words, at = np.frombuffer(module, np.uint32).copy(), 5
-    while at < len(
-        words
-    ):  # without these marks of clang's, an unoptimised kernel with sub-groups does nothing
-        if words[at] & 0xFFFF == _OP_FUNCTION:
-            words[at + 3] = _NO_INLINING_OR_OPTIMIZATION
-        at += int(words[at] >> 16)
-    return words.tobytes(), f"{OPTIONS} -cl-opt-disable".encode()
+    return unoptimized(module), f"{OPTIONS} -cl-opt-disable".encode()
 
 
 class Runtime:
