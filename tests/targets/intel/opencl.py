@@ -12,7 +12,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import pytest
 from targets.intel import tools
-from targets.intel.unoptimized import unoptimized
+from targets.intel.unoptimized import can_run_unoptimized, unoptimized
 
 from terrazzo.ir.types import vector_type
 from terrazzo.passes import lower_atom
@@ -86,7 +86,7 @@ def prepared(module):
     is_large = len(module) > _OPTIMIZED_BYTES
     if bodies := [body_module(atom) for atom in XPU.atoms if function_of(atom).encode() in module]:
         module = tools.link(module, *bodies)
-    if not is_large:
+    if not (is_large and can_run_unoptimized(module)):
         return module, OPTIONS.encode()
     return unoptimized(module), f"{OPTIONS} -cl-opt-disable".encode()
 

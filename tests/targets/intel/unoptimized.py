@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 _TYPE_POINTER, _FUNCTION, _VARIABLE, _LOAD, _STORE, _PHI, _LABEL = 32, 54, 59, 61, 62, 245, 248
-_BRANCHES = 249, 250, 251
+_BRANCHES, _MEETINGS = (249, 250, 251), (224, 263, 345)  # the latter: barrier, broadcast and shuffle
 _HEADER_WORDS, _BOUND, _PRIVATE, _NO_INLINING_OR_OPTIMIZATION = 5, 3, 7, 0x10002
 
 
@@ -17,6 +17,11 @@ def _instructions(words):
     at = _HEADER_WORDS
     while at < len(words):
         yield [words[at] & 0xFFFF, *words[at + 1 : (at := at + (words[at] >> 16))]]
+
+
+def can_run_unoptimized(module):
+    """If a kernel's threads never meet, the runtime may run only the first of each workgroup."""
+    return any(each[0] in _MEETINGS for each in _instructions(np.frombuffer(module, np.uint32).tolist()))
 
 
 def unoptimized(module):
