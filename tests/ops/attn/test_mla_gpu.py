@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tiers
-from gpu_support import BEST_WAYS, running
+from gpu_support import BEST_WAYS, running, with_workers
 from mla_support import (
     BF16,
     FP8,
@@ -127,14 +127,14 @@ def test_operands_that_no_one_product_holds_are_refused(dtype):
 
 
 @contextmanager
-def in_roles():
-    """Emulates sm_90, where the first kernel should be the warp-specialised one, at its full speed."""
-    with running("emulated sm_90") as device:
-        run, kernels = device.run, []
-        device.run = lambda launch: (kernels.append(launch.kernel), run(launch))
-        yield
-    resources = kernels[0].binary.resources
-    assert (kernels[0].name, resources.spilled_registers, resources.serialized) == ("attend_in_roles", 0, "")
+def in_roles(workers=3):
+    """Emulates a small sm_90, whose first kernel should be the warp-specialised one, at its full speed."""
+    with running("emulated sm_90") as device, with_workers(device, workers):
+        run, launches = device.run, []
+        device.run = lambda launch: (launches.append(launch), run(launch))
+        yield launches
+    name, resources = launches[0].kernel.name, launches[0].kernel.binary.resources
+    assert (name, resources.spilled_registers, resources.serialized) == ("attend_in_roles", 0, "")
 
 
 @tiers.slow
@@ -176,3 +176,105 @@ def test_roles_pad_narrow_rows_and_write_over_their_queries():
     with in_roles():
         results = sparse_mla(q, *rows, scale=0.1, value_width=200, out=q[..., :200], return_lse=True)
     assert_close(results, (out[..., :200], lse))
+
+
+def rows_in(form, rng, *leading):
+    """Rows in a format, and the same as the reference takes them."""
+    if form == "rope":
+        rows = packed(rng, *leading)
+    elif form == "scales":
+        scales = rng.integers(118, 125, (*leading, 16), np.uint8)
+        rows = PackedRows(plain(rng, (*leading, 512), FP8, 40), scales=scales)
+    elif form == "rope and scales":
+        codes, rope, _ = rows = packed(rng, *leading)
+        scales = rng.integers(118, 125, (*leading, 8), np.uint8)
+        codes.view(np.uint8)[..., 448:464] = scales.repeat(2, axis=-1)
+        return PackedRows(codes, rope, scales), rows
+    else:
+        rows = plain(rng, (*leading, form[1]), form[0])
+    return rows, rows
+
+
+@tiers.slow
+@pytest.mark.parametrize(
+    ("q_form", "kv_form", "value_width"),
+    [
+        ((BF16, 576), (BF16, 576), 512),
+        ((np.float16, 512), (np.float16, 512), 512),
+        ((BF16, 576), (BF16, 576), 256),
+        ((BF16, 576), (FP8, 576), 512),
+        ((FP8, 576), (ml_dtypes.float8_e4m3fnuz, 576), 512),
+        ("rope", "rope", 512),
+        ((BF16, 512), "scales", 512),
+        ((BF16, 512), "rope and scales", 512),
+    ],
+)
+def test_persistent_roles_take_several_tokens_each(q_form, kv_form, value_width):
+    """Eight jobs on three workers, unless q is FP8. Token 1 has no valid key. The unlisted row 0 is NaN."""
+    rng = np.random.default_rng(8)
+    (q, _), (kv, same) = rows_in(q_form, rng, 4, 72), rows_in(kv_form, rng, 200)
+    indices = rng.integers(1, 200, (4, 130), np.int32)
+    indices[1], indices[3, 40:] = -1, -1
+    spoil(kv, 0)
+    out, lse = sparse_reference(q, (same, indices.ravel(), offsets([130] * 4)), scale=0.1)
+    with in_roles() as launches:
+        results = sparse_mla(q, kv, indices, scale=0.1, splits=1, return_lse=True, value_width=value_width)
+    assert_close(results, (out[..., :value_width], lse))
+    stores_by_tma = "cp.async.bulk.commit_group" in launches[0].kernel.binary.assembly
+    assert (launches[0].grid[0], stores_by_tma) == (
+        (8, False) if q_form in ("rope", (FP8, 576)) else (3, True)
+    )
+
+
+@tiers.slow
+@pytest.mark.parametrize(("tokens", "heads", "keys"), [(5, 1, 0), (4, 64, 64), (3, 128, 1), (2, 130, 390)])
+def test_roles_give_the_same_bits_on_any_number_of_workers(tokens, heads, keys):
+    rng = np.random.default_rng(9)
+    q, kv = plain(rng, (tokens, heads, 576), BF16, 3), plain(rng, (99, 576))
+    indices, results = rng.integers(0, 99, (tokens, keys), np.int32), []
+    for workers in (1, 4, 132):
+        padded = np.full((tokens + 1, heads + 1, 520), 7, BF16)
+        with in_roles(workers):
+            _, lse = sparse_mla(q, kv, indices, splits=1, out=padded[:-1, :-1, :-8], return_lse=True)
+        results.append((padded.tobytes(), lse.tobytes()))
+    expected = sparse_reference(q, (kv, indices.ravel(), offsets([keys] * tokens)))
+    assert_close((padded[:-1, :-1, :-8], lse), expected)
+    padded[:-1, :-1, :-8] = 7
+    assert len(set(results)) == 1 and (padded == 7).all()
+
+
+@tiers.slow
+@pytest.mark.parametrize(("dtype", "margin"), [(BF16, 1), (np.float32, 0)])
+def test_roles_split_keys_and_write_rows_that_tma_cannot(dtype, margin):
+    """Of five splits, two have no keys. By default, a lone token's many keys are split."""
+    rng = np.random.default_rng(10)
+    q, kv = plain(rng, (1, 20, 576), BF16, 3), plain(rng, (99, 576))
+    for keys, splits, launched in ((130, 1, 1), (130, 5, 2), (600, None, 2)):
+        indices, out = rng.integers(-9, 99, (1, keys), np.int32), np.empty((1, 20, 512 + margin), dtype)
+        with in_roles() as launches:
+            results = sparse_mla(q, kv, indices, splits=splits, out=out[..., margin:], return_lse=True)
+        assert_close(results, sparse_reference(q, (kv, indices.ravel(), offsets([keys]))))
+        assert len(launches) == launched
+
+
+@tiers.slow
+def test_roles_read_nothing_from_an_empty_pool():
+    rng = np.random.default_rng(11)
+    q, rows = packed(rng, 2, 72), source(rng, packed(rng, 90), [0, 64])
+    empty = packed(rng, 0), np.arange(4, dtype=np.int32), offsets([2, 2])
+    sink = plain(rng, 72, np.float32)
+    for first, second in ((rows, empty), (empty, rows)):
+        with in_roles():
+            results = sparse_mla(q, *first, extra=second, sink=sink, return_lse=True, splits=1)
+        assert_close(results, sparse_reference(q, rows, sink=sink))
+
+
+@tiers.slow
+def test_hopper_takes_strided_rows_and_results():
+    rng = np.random.default_rng(12)
+    q, rows = plain(rng, (2, 3, 576), BF16, 3), source(rng, plain(rng, (90, 576)), [70, 9])
+    for kv, step in ((rows[0], 2), (np.asfortranarray(rows[0]), 1)):
+        out = np.empty((2, 3, 512 * step), BF16)[..., ::step]
+        with running("emulated sm_90"):
+            results = sparse_mla(q, kv, *rows[1:], out=out, return_lse=True)
+        assert_close(results, sparse_reference(q, rows))

@@ -65,7 +65,7 @@ class Scales(NamedTuple):
 
 
 @tz.function
-def _part(tensor: tz.Tensor, *index: tz.Index) -> tz.Tensor:
+def view_at(tensor: tz.Tensor, *index: tz.Index) -> tz.Tensor:
     """The view at an index that is known to exist. A check could make a GPU's warps diverge."""
     view = tensor.unchecked()[index]
     return tz.Tensor(view.pointer, view.layout)
@@ -85,7 +85,7 @@ class SplitKVEpilogue(NamedTuple):
         """Add the sink to a whole row's softmax, store its log-sum-exp, and return the normalising factor."""
         factor, lse = finalize(row_max, row_sum, None if self.sink is None else self.sink[heads])
         if self.lse is not None:
-            _part(self.lse, token)[heads] = lse / LOG2_E
+            view_at(self.lse, token)[heads] = lse / LOG2_E
         return factor
 
     @tz.function
@@ -95,7 +95,7 @@ class SplitKVEpilogue(NamedTuple):
         """Store one split's log-sum-exp, and return the factor that normalises its output."""
         if self.partial_out.shape[0] == 0:
             return self.finalize(token, heads, row_max, row_sum)
-        factor, _part(self.partial_lse, split, token)[heads] = finalize(row_max, row_sum)
+        factor, view_at(self.partial_lse, split, token)[heads] = finalize(row_max, row_sum)
         return factor
 
     @tz.function

@@ -107,6 +107,11 @@ class Rows(NamedTuple):
         return _row(self.data, location, widths.is_padded)[tz.lanes(column, count)]
 
     @tz.function
+    def scale_at(self, location: Location, column: tz.Index) -> tz.Scalar:
+        scale: tz.Scalar = _row(self.scales, location)[column // self.values_per_scale()]
+        return scale
+
+    @tz.function
     def scales_of(self, location: Location) -> tz.Vector:
         """The scale of each SCALE_GROUP of a row."""
         stored = _row(self.scales, location)[tz.lanes(0, VALUE_WIDTH // self.values_per_scale())]
@@ -126,7 +131,7 @@ class Rows(NamedTuple):
         stored = [self.read(each, column, count, widths, in_rope=False) for each in locations]
         if self.scales is None:
             return [Fragment(_convert_exactly(each, dtype)) for each in stored]
-        scales = [_row(self.scales, each)[column // self.values_per_scale()] for each in locations]
+        scales = [self.scale_at(each, column) for each in locations]
         return [
             Fragment(dequantize(codes, scale, dtype), codes, scale)
             for codes, scale in zip(stored, scales, strict=True)

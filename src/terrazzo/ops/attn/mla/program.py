@@ -99,7 +99,7 @@ def _launch(
     epilogue = SplitKVEpilogue(*outputs, *partials)
     if tz.target().is_gpu:
         if has_roles and warpgroups.can_attend(queries, caches):
-            warpgroups.attend_in_roles[tokens * groups, splits](queries, caches, scales, epilogue, widths)
+            warpgroups.launch(queries, caches, scales, epilogue, splits, widths)
         else:
             grid = tokens, tz.cdiv(heads, config.heads), splits
             kernel.attend[grid](queries, caches, scales, epilogue, widths, config)
