@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16
-from gpu_support import running, with_workers
+from gpu_support import running, watched, with_workers
 from rows_support import GFX942, GFX950, GFX1250, SM_90, assert_close, assert_same_bits, run
 from tiers import slow
 
@@ -121,8 +121,12 @@ def test_hopper_prefill_takes_many_tiles_in_turn(widths, causal, has_pages):
     k[0, :7] = v[0, :7] = np.nan
     unpadded = [np.stack([np.roll(*pair, 0) for pair in zip(each, -starts, strict=True)]) for each in (k, v)]
     *cache, table = paged(k, v, lengths) if has_pages else (k, v, None)
-    with running("emulated sm_90") as device, with_workers(device, 5):
+    binaries = []
+    with running("emulated sm_90") as device, with_workers(device, 5), watched(device, binaries.append):
         result = tz.ops.attention(q, *cache, lengths=lengths, starts=starts, page_table=table, causal=causal)
+    assert not any(each.resources.serialized for each in binaries)
+    # With masks for padded widths, ptxas keeps one word in memory from before the roles part.
+    assert max(each.resources.spilled_registers for each in binaries) <= (widths == (80, 48))
     assert_close(result, reference.attention(q, *unpadded, lengths - starts, causal=causal), 1e-2)
 
 

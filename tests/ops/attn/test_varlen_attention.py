@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gemm_support import BF16
-from gpu_support import BEST_WAYS
+from gpu_support import BEST_WAYS, running, watched
 from ml_dtypes import float8_e4m3fn as FP8
 from rows_support import GFX942, GFX950, SM_90, assert_close, assert_same_bits, run, signed
 from tiers import slow
@@ -88,6 +88,18 @@ def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(way, tok
         result = tz.ops.varlen_attention(q, k, v, indptr, lengths, table, window=3)
     assert not np.isfinite(result[-5:-2]).any()
     assert_close(np.delete(result, [-5, -4, -3], 0), np.delete(expected, [-5, -4, -3], 0), 1e-5)
+
+
+@slow
+@pytest.mark.parametrize("width", [128, 256])
+def test_hopper_prefill_has_the_registers_for_every_option(width):
+    arguments = problem([70, 40], [150, 40], window=90, widths=(width, width), dtypes=(BF16, BF16))
+    options, binaries = {"window": 90, "sinks": np.float32([-1, 0, 2, 6]), "softcap": 4.0}, []
+    with running("emulated sm_90") as device, watched(device, binaries.append):
+        result = tz.ops.varlen_attention(*arguments, **options)
+    assert_close(result, reference.varlen_attention(*arguments, **options), 1e-2)
+    (used,) = [each.resources for each in binaries if "in_roles" in each.symbol]
+    assert not used.spilled_registers and not used.serialized
 
 
 @slow

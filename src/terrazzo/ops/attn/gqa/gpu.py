@@ -42,8 +42,8 @@ def _config_for(queries: Queries, is_decode: bool) -> _Config:
     # `ldmatrix` reads a tile's operands as they are needed, so more keys take few more registers.
     is_roomy = atom.threads > 1 and target.operand_load(2) is not None
     many_keys = _TILE_VALUES // max(width, 128)
-    if is_decode:
-        return _Config(_MMA_M, many_keys if is_roomy else mma_k, THREADS)
+    if is_decode:  # so few threads hold a tile that a whole one would spill
+        return _Config(_MMA_M, many_keys // 2 if is_roomy else mma_k, THREADS)
     # Heads 128 wide all but fit in the registers.
     keys = mma_k if width > 128 or (target.wave_size == 32 and not is_roomy) else 32
     if is_roomy and target.warpgroup_atoms:
@@ -140,7 +140,7 @@ def _merge_splits(problem: Problem, partials: _Partials) -> None:
             state, weights, rescale = state.step(lses.load((m, splits), -math.inf)[None, :])
             acc = acc * rescale + tz.sum(parts * weights.T, axis=0)
         row, tile = queries.row(head, m), problem.tile(head, m, 1)
-        queries.out[row, columns] = acc * softmax.normalizer(row, *state)
+        queries.out[row, columns] = acc * softmax.normalizer(queries.query_head(head, m), *state)
         if tile.may_be_spoilt() and tz.any(tz.isnan(acc)):
             tile.recompute_nan_rows()
 
@@ -174,7 +174,7 @@ def _launch_prefill(problem: Problem, sequences: tz.Index) -> None:
     queries = problem.queries
     if warpgroups.suits(problem):
         tiles = queries.count_tiles(sequences, warpgroups.BLOCK_M)
-        warpgroups.prefill_in_roles[tz.persistent_grid(tiles)](problem, tiles)
+        warpgroups.prefill_in_roles[warpgroups.grid_for(problem, tiles)](problem, tiles)
     else:
         config = _config_for(queries, False)
         _prefill[queries.count_tiles(sequences, config.block_m)](problem, config)

@@ -56,6 +56,10 @@ class Queries(NamedTuple):
         return tz.where(token < head.tokens, row, -1)
 
     @tz.function
+    def query_head(self, head: Head, query: tz.Index | tz.Span) -> Any:
+        return head.kv_head * self.geometry.group + query % self.geometry.group
+
+    @tz.function
     def decode_tokens(self) -> int:
         """The most tokens that a sequence in decode has."""
         return max(_DECODE_QUERIES // self.geometry.group, 0 if self.indptr is None else 1)
@@ -139,8 +143,8 @@ class Softmax(NamedTuple):
         return self.first_key(end - 1), end
 
     @tz.function
-    def normalizer(self, rows: tz.Value | int, row_max: tz.Value, row_sum: tz.Value | float) -> tz.Value:
-        """The factor of the weighted sum of all values, for these rows of `out`."""
-        sink = None if self.sinks is None else self.sinks[rows % self.sinks.shape[0]]
+    def normalizer(self, heads: tz.Value | int, row_max: tz.Value, row_sum: tz.Value | float) -> tz.Value:
+        """The factor of the weighted sum of all values, for queries of these heads."""
+        sink = None if self.sinks is None else self.sinks[heads]
         factor = finalize(row_max, row_sum, sink)[0]
         return factor if self.v_scale is None else factor * self.v_scale

@@ -28,11 +28,25 @@ def empty_softmax(rows: int) -> RunningSoftmax:
     return RunningSoftmax(tz.full(rows, -FLOAT_MAX, tz.float32), tz.zeros(rows))
 
 
+@tz.function
+def _with_width(rows: tz.Tensor, width: int) -> tz.Tensor:
+    return tz.Tensor(rows.pointer, tz.Layout((*rows.shape[:-1], width), rows.layout.stride))
+
+
 class Problem(NamedTuple):
     queries: Queries
     cache: KVCache
     softmax: Softmax
     decode_tokens: tz.Index  # the most that a sequence in decode has
+
+    @tz.function
+    def with_constant_widths(self) -> "Problem":
+        """For a kernel, where a mask for a width that only the run time knows would hold registers."""
+        queries, cache, widths = self.queries, self.cache, self.cache.geometry.widths
+        q, out, k, v = [
+            _with_width(*each) for each in zip((*queries[:2], *cache[:2]), widths * 2, strict=True)
+        ]
+        return Problem(Queries(q, out, *queries[2:]), KVCache(k, v, *cache[2:]), *self[2:])
 
     @tz.function
     def is_in_prefill(self, tile: "QueryTile") -> bool:
@@ -83,18 +97,21 @@ class QueryTile(NamedTuple):
         scores, count, window = self.softmax.scores(products), products.shape[1], self.softmax.window
         seen_by_all = self.softmax.first_key(self._last_key(self.first + self.size - 1))
         if start < seen_by_all or start + count - 1 > self._last_key(self.first):
-            keys = tz.span(0, count)[None, :]
-            last = self._last_key(tz.span(self.first, self.size)) - start
-            is_seen = keys <= tz.clamp(last, -1, count)[:, None]
+            # Relative to the first query's last key, all that varies by thread fits 32 bits.
+            last, least = self._last_key(self.first), -self.size - 1
+            ahead = (self._last_key(tz.span(self.first, self.size)) - last).to(tz.int32)
+            keys, ends = tz.span(0, count)[None, :], ahead + tz.clamp(last - start, least, count).to(tz.int32)
+            is_seen = keys <= tz.clamp(ends, -1, count)[:, None]
             if window is not None:
-                is_seen &= keys > tz.clamp(last - window, -1, count)[:, None]
+                ends = ahead + tz.clamp(last - start - window, least, count).to(tz.int32)
+                is_seen &= keys > tz.clamp(ends, -1, count)[:, None]
             scores = tz.where(is_seen, scores, -math.inf)
         return scores
 
     @tz.function
     def store(self, acc: tz.Tile, state: RunningSoftmax) -> None:
-        rows = self.rows()
-        acc *= self.softmax.normalizer(rows, *state)[:, None]
+        rows, heads = self.rows(), self.queries.query_head(self.head, tz.span(self.first, self.size))
+        acc *= self.softmax.normalizer(heads, *state)[:, None]
         self.queries.out[rows, tz.span(0, acc.shape[1])] = acc
         if self.may_be_spoilt() and tz.any(tz.isnan(acc)):
             self.recompute_nan_rows()
@@ -124,4 +141,5 @@ class QueryTile(NamedTuple):
                 if tz.all(tz.isnan(acc)):
                     break
             tz.barrier()  # every wave has read the row
-            queries.out[row, columns] = acc.reshape(len(columns)) * softmax.normalizer(row, *state)
+            factor = softmax.normalizer(queries.query_head(head, m), *state)
+            queries.out[row, columns] = acc.reshape(len(columns)) * factor

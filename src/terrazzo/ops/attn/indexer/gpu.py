@@ -113,7 +113,11 @@ def _config_for(dtype: tz.DType, cache: KeyCache, D: int, block_h: int) -> _Conf
     if target.warpgroup_atoms:
         return _Config(width, block_h, target.warpgroup_atoms[0].rows, threads, 2 if cache.is_shared() else 1)
     fits_twice = block_h * row_bytes // target.wave_size <= _QUERY_BYTES
-    block_n = min(128, _TILE_BYTES // row_bytes)
+    # FP8 that is widened takes more registers, paged keys most. Beside tensor memory, `mma` widens it too.
+    keys = 64 if target.tensor_atoms else 128
+    if atom.operand_dtype.bits > cache.keys.dtype.bits:
+        keys = 64 if cache.is_shared() else 32
+    block_n = min(keys, _TILE_BYTES // row_bytes)
     return _Config(width, block_h, block_n, threads, 2 if cache.is_shared() and fits_twice else 1)
 
 

@@ -237,7 +237,7 @@ def _finish(queries: Queries, softmax: Softmax, head: Head, token: tz.Index, par
             row_sum += parts[split, _SUM] * weight
             acc = outer(acc, [weight], [parts[split, at(column)] for column in columns])
         row = queries.row(head, token * group + h)
-        factor = softmax.normalizer(row, row_max, row_sum)
+        factor = softmax.normalizer(queries.query_head(head, h), row_max, row_sum)
         for column, each in zip(columns, acc[0], strict=True):
             store(queries.out.unchecked()[row], column, width - column, each * factor)
 

@@ -171,7 +171,8 @@ def _prefill(queries: Queries, cache: KVCache, softmax: Softmax, block_m: int) -
         for i in range(min(nr, M - top)):
             row = queries.row(head, first + top + i)
             prefetch_tile(queries.out, queries.row(head, first + top + i + _ROWS_AHEAD), 0, widths[1])
-            factor = softmax.normalizer(row, block.row_max[i], block.row_sum[i])
+            query_head = queries.query_head(head, first + top + i)
+            factor = softmax.normalizer(query_head, block.row_max[i], block.row_sum[i])
             for column in tz.unrolled(0, Dv, panel_rows()):
                 store(queries.out.unchecked()[row], column, widths[1] - column, v[i, at(column)] * factor)
 
