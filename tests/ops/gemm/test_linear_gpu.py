@@ -266,3 +266,15 @@ def test_rdnas_tiles_for_each_kind_of_operand(chip, kinds):
             result = linear(x, w.packed() if is_packed else w, out_dtype=np.float32)
         assert worst_row(result, x, w) < 1e-5, tokens
     assert not any(each.resources.spilled_registers for each in binaries)
+
+
+@tiers.slow
+def test_groups_narrower_than_an_mma_do_not_each_take_one():
+    """A product for each group would make a kernel that takes many times as long to compile."""
+    lengths = []
+    for scheme in ("fp8-group8", "fp8-group1"):
+        (x, w), binaries = random_operands(BF16, scheme, 5, 40, 144), []
+        with emulated("gfx1100") as device, watched(device, binaries.append):
+            assert worst_row(linear(x, w, out_dtype=np.float32), x, w) < 1e-5
+        lengths.append(len(binaries[0].assembly))
+    assert lengths[1] < 2 * lengths[0]

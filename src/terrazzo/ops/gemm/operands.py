@@ -77,7 +77,7 @@ class Matrix(NamedTuple):
 
     @tz.function
     def has_narrow_groups(self) -> bool:
-        """Whether scales change within the shortest K step that the CPU's inner loops take."""
+        """Whether scales change within the shortest K step of an MMA, or of the CPU's inner loops."""
         return self.group_size() < GROUP_WIDTHS[-1]
 
     @tz.function

@@ -201,8 +201,12 @@ def _shrink(config: Config, x: Matrix, w: Matrix, mma_bytes: int) -> Config:
 
 @tz.function
 def decodes_once(x: Matrix, w: Matrix, mma_bytes: int) -> bool:
-    """Whether codes are decoded on their way into shared memory. All scales then apply to sums."""
-    has_few_scales = not x.has_fine_scales() and (x.scale_block()[1] is None or not w.has_fine_scales())
+    """Whether codes are decoded on their way into shared memory.
+
+    All scales then apply to sums, so each group takes a product of its own, and has to fill an MMA.
+    """
+    takes_groups = x.scale_block()[1] is None and not w.has_narrow_groups()
+    has_few_scales = not x.has_fine_scales() and (takes_groups or not w.has_fine_scales())
     return mma_bytes == 2 and tz.target().name in DECODING and has_few_scales
 
 

@@ -132,9 +132,8 @@ def _pairs_of_halves(type: str) -> np.ndarray:
 @instruction("cvt")
 def _convert(op: Operands) -> None:
     type, source = op.type(f"{_TYPES} tf32"), op.type(_TYPES)
-    if (type, op.unread) == ("f16x2", ["rn"]) and source in _CODES.split()[
-        :-1
-    ]:  # GEMMs decode weights by it.
+    # GEMMs decode their weights by this form, so it takes a table.
+    if (type, op.unread) == ("f16x2", ["rn"]) and source in _CODES.split() and source != "ue8m0x2":
         (d, a), table = op.operands(2), op.steps.table(_pairs_of_halves, source.removesuffix("x2"))
         op.write(d, type, look_up(table, op.bits(a, source).field(0, BITS[source])))
         op.need("rn")
