@@ -86,8 +86,37 @@ def test_bad_shards_and_packed_caches_are_named():
             aiter.mla_decode_fwd(q, q[0, :, None, None], out, *lists, None, 1, cp_world_size=2, **options)
     with pytest.raises(ValueError, match="bytes of a row of unified_kv is 576"):
         aiter.pa_decode_sparse(q, integers(0, 9, 1, 4, 576), ints(0), ints(0, 1), None, 0.1)
+    with pytest.raises(ValueError, match=r"dtype of unified_kv is torch\.float8_e4m3fnuz"):
+        cache = integers(0, 9, 1, 4, 584).view(torch.float8_e4m3fnuz)
+        aiter.pa_decode_sparse(q, cache, ints(0), ints(0, 1), None, 0.1)
     with pytest.raises(ValueError, match="extra_cache should be too"):
         aiter.pa_decode_sparse(q, q[0], ints(0), ints(0, 1), None, 0.1, extra_indices=ints(0))
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("divisor", [None, 0.25])
+def test_paged_decode_touches_only_the_rows_of_its_sequences(divisor, dtype):
+    """The other rows are prefills. The end of the last sequence lies just past the slice that vLLM passes."""
+    q, (k, v), out = randn(5, 2, 64).bfloat16(), randn(2, 2, 640, 1, 64).bfloat16(), torch.ones(5, 2, 64)
+    ends, lengths, out = ints(1, 2, 3, 5), ints(600, 9), out.to(dtype)
+    first, last = (out, None, q, k, v, 0.2, ints(0, 1)[:, None]), (lengths, 600, None, "auto", "NHD", 0.0)
+    aiter.paged_attention_v1(*first, ends[:2], *last, None, None, divisor and torch.tensor([divisor]))
+    for b, length in enumerate(lengths):
+        weights = (q[1 + b].double() @ k[b, :length, 0].double().T * 0.2).softmax(1)
+        assert_rows_close(out[1 + b].float() * (divisor or 1), weights @ v[b, :length, 0].double(), 5e-2)
+    assert out.float()[[0, 3, 4]].eq(1).all()
+    with pytest.raises(ValueError, match=r"^cu_query_lens has 2 elements"):
+        aiter.paged_attention_v1(*first, ends[:2].clone(), *last, None, None)
+
+
+@slow
+def test_paged_attention_without_queries_or_keys():
+    (k, v), table = randn(2, 2, 640, 1, 64).bfloat16(), ints(0, 1)[:, None]
+    for q, ends in ((randn(0, 2, 64), ints(0, 0, 0)), (randn(2, 2, 64), ints(0, 2, 2))):
+        out, last = torch.ones_like(q).bfloat16(), (0, None, "auto", "NHD", 0.0, None, None)
+        aiter.paged_attention_v1(out, None, q.bfloat16(), k, v, 0.2, table, ends, ints(0, 7), *last)
+        assert not out.any()
 
 
 def test_v3_pages_of_fp8():

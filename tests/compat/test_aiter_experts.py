@@ -190,3 +190,12 @@ def test_relu2_has_no_gate():
     )
     found = aiter.fused_moe(x, *shuffled, *routes, activation=aiter.ActivationType.Relu2)
     assert_rows_close(found, (x.double() @ w1[0].double().T).relu().square() @ w2[0].double().T, 1e-5)
+
+
+@slow
+def test_an_expert_map_names_only_the_local_experts():
+    data, gather, _ = aiter.routing(randn(5, 4), 2)
+    w, powers = integers(0, 256, 2, 32, 64).mT, integers(122, 127, 2, 32, 4).mT
+    options = {"routing_data": data, "gather_indx": gather, "expert_map": torch.tensor([0, -1, 2, 1])}
+    with pytest.raises(RuntimeError, match="expert_map should name only w's 2 experts"):
+        aiter.moe_gemm_a16w4(X, w, None, powers, **options)

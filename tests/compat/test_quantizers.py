@@ -1,6 +1,7 @@
 import pytest
 import torch
 from compat.support import E2M1, FP8, nibbles, powers, randn, raw, scales, spread
+from tiers import slow
 
 from terrazzo.compat import aiter, fbgemm
 from terrazzo.compat.aiter import QuantType
@@ -103,3 +104,14 @@ def test_no_rows():
     assert [each.shape for each in aiter.per_group_quant_hip(X[:0], None, FP8, 32)] == [(0, 256), (0, 8)]
     assert [each.shape for each in aiter.per_1x32_f4_quant(X[:0], shuffle=True)] == [(0, 128), (0, 8)]
     assert [each.shape for each in fbgemm.quantize_fp8_block(X[:0])] == [(0, 256), (0, 1)]
+
+
+@slow
+def test_the_gated_norms_fnuz_codes_reach_224():
+    (x, z), w, fnuz = randn(2, 3, 256), randn(256), torch.float8_e4m3fnuz
+    x[:, 0], z[:, 0], w[0] = -1e-9, 1, 1  # rounds to -0, whose bits are NaN in e4m3fnuz
+    codes, found = aiter.fused_rms_gated_fp8_group_quant(x, w, None, z, 1e-5, out_dtype=fnuz, group_size=128)
+    y = (torch.rms_norm(x.double(), [256], w.double(), 1e-5) * z * z.sigmoid()).view(3, 2, 128)
+    wanted = y.abs().amax(2) / 224
+    torch.testing.assert_close(found, wanted.float())
+    assert codes.dtype == fnuz and torch.equal(raw(codes), raw((y / wanted[..., None]).to(fnuz).flatten(1)))

@@ -244,7 +244,7 @@ def fused_rms_gated_fp8_group_quant(
 ) -> Quantized:
     """`rms_norm(x) + bias`, with the factor `activation(z)` after it or on x, quantised.
 
-    Without groups the scales are [M].
+    Without groups the scales are [M]. As in AITER, this function's e4m3fnuz codes reach 224, not 240.
     """
     check_axes(x, "x", "M", "N")
 
@@ -257,7 +257,10 @@ def fused_rms_gated_fp8_group_quant(
     if bias is not None:
         y = multiply_add(y, addend=reshape_to(bias, "bias", x.shape[1]).expand_as(y))
     y = gated(y) if norm_before_gate else y
-    codes, scales = quantize_matrix(y, out_dtype or FP8[0], group_size, min_amax=_GATED_MIN_AMAX)
+    codes, scales = quantize_matrix(y, FP8[0], group_size, min_amax=_GATED_MIN_AMAX)
+    if out_dtype == FP8[1]:  # e4m3fn's bits mean half as much there, and its -0 is NaN
+        bits = codes.view(torch.uint8)
+        codes, scales = bits.masked_fill_(bits == 0x80, 0).view(out_dtype), scales * 2
     return codes, scales if group_size else scales[:, 0]
 
 

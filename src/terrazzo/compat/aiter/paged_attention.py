@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from terrazzo.compat.adapters import adapter, check_axes, copy_out, one_of, refusal, reshape_to
 from terrazzo.compat.aiter.attention import Window, attend, listed_pages, one_scale, window_of
@@ -15,14 +14,18 @@ _CACHE_OPTIONS = {"kv_cache_dtype": CACHE_DTYPES, "kv_cache_layout": ("NHD", "HN
 
 
 def _attend_scaled(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, divisor: Tensor | None, *more: Any, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, divisor: Any, batch: Any, descales: Any, **options: Any
 ) -> Any:
     """`attend` into an `out` that may be FP8, with the result over any `divisor`."""
     if divisor is None and out.itemsize > 1:
-        return attend(q, k, v, out, *more, **options)
+        return attend(q, k, v, out, batch, descales, **options)
     divisor = q.new_ones(1, dtype=torch.float32) if divisor is None else divisor
-    result = divided(attend(q, k, v, None, *more, **options), divisor, "the output's scale", out.dtype)
-    return copy_out(out, "out", result)
+    floats = attend(q, k, v, None, batch, descales, **options)
+    result = copy_out(torch.empty_like(out), "out", divided(floats, divisor, "the output's scale", out.dtype))
+    tokens, bits = torch.arange(len(q), device=q.device), torch.uint8 if out.itemsize == 1 else out.dtype
+    is_listed = (tokens >= batch[0][0]) & (tokens < batch[0][-1])  # the other rows may be another call's
+    out.view(bits).copy_(result.view(bits).where(is_listed[:, None, None], out.view(bits)))
+    return out
 
 
 def _interleaved(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -210,8 +213,11 @@ def paged_attention_v1(
         if cu_query_lens is None
         else cu_query_lens
     )
-    if len(indptr) == B:  # vLLM slices off the end, which AITER reads all the same
-        indptr = pad(indptr, (0, 1), value=len(query))
+    if indptr.shape == (B,):  # vLLM slices off the end, which AITER reads all the same
+        end = indptr.storage_offset() + B * indptr.stride(0)
+        if end * indptr.itemsize >= indptr.untyped_storage().nbytes():
+            raise ValueError(f"cu_query_lens has {B} elements; for {B} sequences it should have {B + 1}")
+        indptr = indptr.as_strided((B + 1,), indptr.stride())
     descales = None, scale_if_coded(k, k_scale), scale_if_coded(v, v_scale)
     options: Any = {
         "page_table": block_tables,

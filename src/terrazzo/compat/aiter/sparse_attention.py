@@ -140,12 +140,11 @@ def pa_prefill_sparse(
 
 def _decode_cache(cache: Tensor, name: str, dtype: torch.dtype) -> Any:
     """View a packed cache in place. A block has each row's codes and RoPE part, then each row's scales."""
-    if cache.itemsize > 1:
-        one_of(cache.dtype, f"the dtype of {name}", [dtype])
+    if one_of(cache.dtype, f"the dtype of {name}", [dtype, torch.uint8]) == dtype:
         return cache
     _, size, width = check_axes(cache, f"{name}, in bytes,", "blocks", "block size", "584")
     one_of(width, f"the bytes of a row of {name}", [_PACKED_DATA + _PACKED_SCALES])
-    blocks, end = cache.view(torch.uint8).flatten(1), size * _PACKED_DATA
+    blocks, end = cache.flatten(1), size * _PACKED_DATA
     rows, scales = (torch.unflatten(each, 1, (size, -1)) for each in (blocks[:, :end], blocks[:, end:]))
     return PackedRows(rows[..., :VALUE_WIDTH], rows[..., PACKED_CODES:].view(torch.bfloat16), scales)
 

@@ -159,6 +159,7 @@ def _local_rows(counts: Tensor, expert_map: Tensor, rows: int, experts: int) -> 
     Returns the new order, the groups' sizes, and each row's new place, which is -1 for another rank's.
     """
     one_of(len(expert_map), "the length of expert_map", [len(counts)])
+    torch._assert_async((expert_map < experts).all(), f"expert_map should name only w's {experts} experts")
     numbers = torch.arange(max(rows, experts + 1), device=counts.device)
     owners = expert_map.long()[torch.searchsorted(counts.cumsum(0), numbers[:rows], right=True)]
     ordered, order = owners.masked_fill(owners < 0, experts).sort(stable=True)
