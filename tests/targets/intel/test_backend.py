@@ -16,6 +16,12 @@ def test_kernels_build_alone_and_together_and_alike_each_time():
     assert b"tz_a\0" in both and b"tz_b\0" in both
 
 
+def test_kernels_share_their_loops_metadata():
+    loop = '!100 = distinct !{!100, !{!"llvm.loop.isvectorized", i32 1}}'
+    merged = XPU.backend.merge([f"{loop}\n@{name} = global i32 0" for name in "ab"])
+    assert merged.splitlines() == ["@a = global i32 0", "@b = global i32 0", loop]
+
+
 def test_only_its_own_groups_hold_it():
     assert targets_named(["xpu"], "") == targets_named(["intel"], "") == ["xpu"]
     assert "xpu" not in targets_named(["all"], "")

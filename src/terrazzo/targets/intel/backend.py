@@ -44,7 +44,7 @@ class IntelBackend(LlvmBackend):
     def merge(self, assemblies: Sequence[str]) -> str:
         """Each module's own globals are named after its kernel. The others may each appear only once."""
         lines = "\n".join(assemblies).splitlines()
-        common = dict.fromkeys(each for each in lines if each.startswith(("declare ", "attributes ")))
+        common = dict.fromkeys(each for each in lines if each.startswith(("declare ", "attributes ", "!")))
         return "\n".join([*(each for each in lines if each not in common), *common, ""])
 
     def max_grid(self, threads: int) -> tuple[int, int, int]:
