@@ -74,3 +74,15 @@ def test_fast_precision_errs_most_where_it_tips_an_activation_to_the_next_code()
     gemms = [each for each in binaries if "wgmma" in each.assembly]
     assert len(gemms) == 2 and all(".e4m3.e4m3 " in each.assembly for each in gemms)
     assert not any(each.resources.private_bytes or each.resources.serialized for each in gemms)
+
+
+@slow
+@pytest.mark.parametrize("depth", [168, 170])
+def test_hopper_stores_whole_blocks_of_results_by_tma(depth):
+    """Each expert has a whole block and a short one. Rows of 170 floats cannot be mapped."""
+    rng, binaries = np.random.default_rng(0), []
+    x, layers = random_values(rng, (130, depth), BF16), random_weights(rng, 3, depth, 144, "fp8-block128")
+    with running("emulated sm_90") as device, with_workers(device, 2), watched(device, binaries.append):
+        check(x, *layers, *random_choices(rng, 130, 2, 3), bias2=random_values(rng, (3, depth)), **W8A8)
+    _, second = [each for each in binaries if "wgmma" in each.assembly]
+    assert "global.shared::cta.bulk_group" in second.assembly and not second.resources.private_bytes

@@ -10,7 +10,7 @@ from terrazzo.ops.gemm.gpu.kernel import align_rows
 from terrazzo.ops.gemm.gpu.mainloop import block_scaled, configs_for, mainloop
 from terrazzo.ops.gemm.gpu.stages import Work
 from terrazzo.ops.gemm.gpu.widening import WIDENED_ROWS, allocate_wide, widen_tile, widening_grid
-from terrazzo.ops.gemm.operands import BLOCK_K, Matrix
+from terrazzo.ops.gemm.operands import BLOCK_K, Epilogue, Matrix
 from terrazzo.ops.packing import SQUARE
 
 MAX_CHUNK_PAIRS = 1 << 15
@@ -69,12 +69,14 @@ def _first_rows(x: Matrix, end: tz.Index) -> Matrix:
 class _Projection(NamedTuple):
     """One of the two GEMMs, as a `stages.Problem` whose rows of tiles are the sorted blocks.
 
-    The first has a `variant`: it activates its gate and up projections. The second has none.
+    The first has a `variant`: it activates its gate and up projections. The second has none, and may have
+    the `aligned_out` of `persistent.store_tile`.
     """
 
     routing: Routing
     layer: Layer
     out: tz.Tensor
+    aligned_out: tz.Tensor | None
     variant: Variant | None
     config: Config
 
@@ -127,7 +129,8 @@ class _Projection(NamedTuple):
             ]
             if variant is not None:
                 halves = [tz.where(n < self._width(), variant.activation.apply(halves), 0.0)]
-            self.out[: m0 + M][m, n] = halves[0]
+            own, is_whole = Epilogue(self.out[: m0 + M], None), config.block_m == M
+            persistent.store_tile(halves[0], (m0, n.start), own, self.aligned_out, is_whole)
 
 
 @tz.function
@@ -154,12 +157,13 @@ def moe_gemm(
     routing: Routing,
     layer: Layer,
     out: tz.Tensor,
+    aligned_out: tz.Tensor | None,
     variant: tz.Const[Variant | None],
     k_run: tz.Const[int],
     config: tz.Const[Config],
 ) -> None:
     """Multiply each sorted block of x by its expert's layer. With a `variant`, activate the result."""
-    problem = _Projection(routing, layer, out, variant, config)
+    problem = _Projection(routing, layer, out, aligned_out, variant, config)
     if config.is_persistent:
         persistent.set_workgroup(config)
         persistent.run(x, layer.weights, problem, config, k_run, problem.is_aligned())
@@ -188,13 +192,15 @@ class _Launcher(NamedTuple):
             if number == is_large:
                 tiles = routing.sorted.blocks.shape[0], tz.cdiv(out.shape[1], config.block_n)
                 grid = persistent.grid_for(*tiles, config) if config.is_persistent else tiles
-                moe_gemm[grid](x, routing, self.layer, out, variant, k_run, config)
+                may_map = config.is_persistent and variant is None
+                aligned_out = persistent.aligned_part(out, config) if may_map else None
+                moe_gemm[grid](x, routing, self.layer, out, aligned_out, variant, k_run, config)
 
 
 @tz.function
-def _launcher(x: Matrix, layer: Layer, number: int, precision: str) -> _Launcher:
+def _launcher(x: Matrix, layer: Layer, number: int, precision: str, results: tz.Tensor) -> _Launcher:
     w, wide = align_rows(layer.weights), None
-    configs = persistent.persistent_configs(expert_configs(), x, w, precision)
+    configs = persistent.persistent_configs(expert_configs(), x, w, precision, results if number else None)
     dtype = persistent.unit_dtype(x, w, precision)
     if configs and x.data.dtype is not dtype:
         wide = allocate_wide(x, dtype)
@@ -266,10 +272,13 @@ def prepare(
     data = tz.workspace((pairs, tz.cdiv(x.data.shape[1], PADDING) * PADDING), x.data.dtype)
     scale = tz.workspace((pairs, x.scale.shape[1]), x.scale.dtype) if _has_row_scales(x) else x.scale
     permuted, precision = Matrix(data, scale, x.scheme, None, pairs, x.K, x.extra), variant.precision
-    launchers = [_launcher(each, layers[n], n, precision) for n, each in enumerate((permuted, hidden))]
+    results = tz.workspace((pairs, x.K), tz.float32)
+    launchers = [
+        _launcher(each, layers[n], n, precision, results) for n, each in enumerate((permuted, hidden))
+    ]
     small, large = [min(each.configs[n].block_m for each in launchers) for n in (0, 1)]
     most = min(small, launchers[0].configs[0].max_m or small)
-    is_large, results = pairs > most * experts, tz.workspace((pairs, x.K), tz.float32)
+    is_large = pairs > most * experts
     inputs = [data, *([scale] if _has_row_scales(x) else [])], [hidden.data] if hidden.scheme is None else []
     padded = [rows for n in (0, 1) if launchers[n].configs[0].is_persistent for rows in inputs[n]]
     return Schedule(launchers, permuted, padded, results, is_large, large if is_large else small)

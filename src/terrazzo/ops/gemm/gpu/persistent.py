@@ -23,8 +23,9 @@ WARPGROUP = 128
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 # This many N tiles sweep all of M before the next ones start, so that they stay in L2.
 _GROUP_N = 16
-# A tile of fewer rows is stored straight from registers.
-_MIN_TMA_STORE_ROWS = 128
+# By the output's bits, the rows of the tiles that TMA stores. Shorter ones go straight from registers, and
+# taller ones would take the room of too many stages.
+_TMA_STORE_ROWS = {16: (128, 256), 32: (64,)}
 # A `k_run` of 4-bit codes reorders this much of K.
 _MIN_SUMMED_GROUP = 32
 
@@ -60,7 +61,8 @@ def _stores_by_tma(config: Config, out: tz.Tensor) -> bool:
     """Whether a kernel has room for its output tile in shared memory, and gains by it."""
     step = out.layout.stride[-1]
     is_contiguous = tz.Layout(2, step).is_static and step == 1
-    return is_contiguous and config.block_m >= _MIN_TMA_STORE_ROWS and out.dtype.bits == 16
+    is_wide = config.block_n >= WARPGROUP
+    return is_contiguous and is_wide and config.block_m in _TMA_STORE_ROWS.get(out.dtype.bits, ())
 
 
 @tz.function
