@@ -124,9 +124,7 @@ def test_hopper_prefill_takes_many_tiles_in_turn(widths, causal, has_pages):
     binaries = []
     with running("emulated sm_90") as device, with_workers(device, 5), watched(device, binaries.append):
         result = tz.ops.attention(q, *cache, lengths=lengths, starts=starts, page_table=table, causal=causal)
-    assert not any(each.resources.serialized for each in binaries)
-    # With masks for padded widths, ptxas keeps one word in memory from before the roles part.
-    assert max(each.resources.spilled_registers for each in binaries) <= (widths == (80, 48))
+    assert not any(each.resources.serialized or each.resources.spilled_registers for each in binaries)
     assert_close(result, reference.attention(q, *unpadded, lengths - starts, causal=causal), 1e-2)
 
 

@@ -50,7 +50,7 @@ class KVCache(NamedTuple):
     @tz.function
     def key_range(self, sequence: tz.Index) -> tuple[tz.Index, tz.Index]:
         """A sequence's first key and number of keys, clamped, since a GPU runs on after a failed check."""
-        limit = self.capacity() if self.k.shape[0] else 0
+        limit = self.capacity() if self.table is None or self.k.shape[0] else 0
         length = limit if self.lengths is None else tz.clamp(self.lengths[sequence].to(tz.int64), 0, limit)
         padding = 0 if self.starts is None else tz.clamp(self.starts[sequence].to(tz.int64), 0, length)
         return padding, length - padding
