@@ -181,6 +181,6 @@ def prefill_in_roles(problem: Problem, tiles: int) -> None:
     # Unsigned words take half the registers of indices, and divide without a call.
     arguments = (queries, keys, values), problem, count.to(tz.uint32), block_n
     tz.run_roles(
-        tz.Role(_attend, *arguments, threads=256, registers=224),
-        tz.Role(_gather, *arguments, is_mapped, threads=128, registers=56),
+        tz.Role(_attend, *arguments, threads=256, registers=216),
+        tz.Role(_gather, *arguments, is_mapped, threads=128, registers=72),
     )
