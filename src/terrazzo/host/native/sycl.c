@@ -468,11 +468,24 @@ static int synchronize(void) {
 
 /* Opening the library. The process has loaded and initialised it, if it has a queue. */
 
+#define REMEDY "Intel GPUs are reached through oneAPI 2026 alone, which PyTorch 2.13 for XPU brings"
+
+/* A queue does not say which library made it, so no other version may be loaded beside ours. */
+static int refuse_other_versions(void) {
+  char name[32];
+  for (int major = 2; major < 20; major++) {
+    snprintf(name, sizeof name, "/libsycl.so.%d", major);
+    if (strcmp(name + 1, SYCL_LIBRARY) && open_loaded(name))
+      return tzrt_fail(TERRAZZO_CANNOT_RUN, "%s is loaded; " REMEDY, name + 1);
+  }
+  return TERRAZZO_OK;
+}
+
 int open_sycl(driver *api) {
   if (api->is_ready) return TERRAZZO_OK;
+  TRY(refuse_other_versions());
   if (!(api->library = open_loaded("/" SYCL_LIBRARY)))
-    return tzrt_fail(TERRAZZO_CANNOT_RUN, SYCL_LIBRARY " is not loaded; Intel GPUs are reached through oneAPI 2026, "
-                                                       "which PyTorch 2.13 for XPU brings");
+    return tzrt_fail(TERRAZZO_CANNOT_RUN, SYCL_LIBRARY " is not loaded; " REMEDY);
 #define FIND(result, member, parameters, symbol)    \
   if (!(sycl.member = dlsym(api->library, symbol))) \
     return tzrt_fail(TERRAZZO_CANNOT_RUN, "this SYCL runtime is not that of oneAPI 2026: %s", dlerror());
