@@ -180,7 +180,9 @@ def prefill_in_roles(problem: Problem, tiles: int) -> None:
     count: Any = tiles
     # Unsigned words take half the registers of indices, and divide without a call.
     arguments = (queries, keys, values), problem, count.to(tz.uint32), block_n
+    # A softcap's narrower tiles have fewer rows to gather.
+    registers = (216, 72) if problem.softmax.softcap is None else (224, 56)
     tz.run_roles(
-        tz.Role(_attend, *arguments, threads=256, registers=216),
-        tz.Role(_gather, *arguments, is_mapped, threads=128, registers=72),
+        tz.Role(_attend, *arguments, threads=256, registers=registers[0]),
+        tz.Role(_gather, *arguments, is_mapped, threads=128, registers=registers[1]),
     )
