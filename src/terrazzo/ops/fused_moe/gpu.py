@@ -1,6 +1,6 @@
 """The MoE's two grouped GEMMs on GPUs. A workgroup multiplies one sorted block by a tile of its expert."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import terrazzo as tz
 from terrazzo.ops.fused_moe.operands import Layer, Routing, Variant
@@ -123,7 +123,7 @@ class _Projection(NamedTuple):
         for left in tz.unrolled(0, config.block_n, width):
             n = tz.span(column * config.block_n + left, width)
             parts = [each[:, left : left + width] for each in products] if is_cut else products
-            halves = [
+            halves: list[Any] = [
                 self.layer.add_bias(each, expert, tz.span(n.start + half * self._width(), width))
                 for half, each in enumerate(parts)
             ]
