@@ -292,11 +292,11 @@ def _triton_figures(target: GpuTarget, config: TritonConfig) -> Figures:
     )
 
 
-def _measure_triton(target: GpuTarget, our_block_m: int) -> Figures:
-    """Try Triton's configurations, with our tile too; keep the fewest spills, then instructions."""
+def _measure_triton(target: GpuTarget, our_longest: int) -> Figures:
+    """Try Triton's configurations, up to our tile's size; keep the fewest spills, then instructions."""
     compile_triton(target, TritonConfig(4, 1, block_m=32))  # loads the back end
     descriptors = (False, True) if facts_of(target).has_tensor_copies else (False,)
-    choices = product(WAVES, STAGES, sorted({TILE, our_block_m}), descriptors)
+    choices = product(WAVES, STAGES, sorted({TILE, our_longest}), descriptors)
     tried = [_triton_figures(target, TritonConfig(*each)) for each in choices]
     fitting = [each for each in tried if each.shared_bytes <= target.shared_bytes]
     return min(fitting, key=lambda each: (each.spills, each.per_matrix_instruction))
@@ -311,7 +311,7 @@ def _measure_gemm(target: GpuTarget, has_peer: bool) -> tuple[list[Figures], Ite
         measured = [fast, replace(measured[0], contender="terrazzo, exact")]
     if is_fnuz:
         measured.append(_measure_ours(target, "terrazzo, e4m3fn", is_fnuz=False))
-    peer = _measure_triton(target, chosen_config(target, "fast").block_m) if has_peer else None
+    peer = _measure_triton(target, max(chosen_config(target, "fast")[1:3])) if has_peer else None
     return [*measured, *filter(None, [peer])], judge(measured[0], peer)
 
 
