@@ -121,8 +121,8 @@ def multiply_ones(out, count: int):
 @every_chip
 def test_a_matrix_atom_needs_its_whole_wave(chip):
     out = np.zeros(256, np.float32)
-    finding = only_finding(chip, multiply_ones[1], out, 80)
-    assert (marks(finding), finding.sites[1].thread) == (("divergent-wave", "atom", "atom"), 80)
+    finding = only_finding(chip, multiply_ones[1], out, 72)
+    assert (marks(finding), finding.sites[1].thread) == (("divergent-wave", "atom", "atom"), 72)
     assert not findings(chip, multiply_ones[1], out, 128)
     assert out.tolist() == [1] * 128 + [0] * 128
 
