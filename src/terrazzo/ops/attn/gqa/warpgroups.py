@@ -180,8 +180,9 @@ def prefill_in_roles(problem: Problem, tiles: int) -> None:
     count: Any = tiles
     # Unsigned words take half the registers of indices, and divide without a call.
     arguments = (queries, keys, values), problem, count.to(tz.uint32), block_n
-    # A softcap's narrower tiles have fewer rows to gather.
-    registers = (216, 72) if problem.softmax.softcap is None else (224, 56)
+    # A softcap, or a window's masks on the largest tile, takes registers that would serve to gather pages.
+    is_masked = problem.softmax.window is not None and problem.cache.geometry.widths == (128, 128)
+    registers = (224, 56) if is_masked or problem.softmax.softcap is not None else (216, 72)
     tz.run_roles(
         tz.Role(_attend, *arguments, threads=256, registers=registers[0]),
         tz.Role(_gather, *arguments, is_mapped, threads=128, registers=registers[1]),
