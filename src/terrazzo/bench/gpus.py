@@ -100,7 +100,7 @@ class Figures:
 
     @property
     def spills(self) -> int:
-        return self.resources.spilled_registers + self.resources.spilled_scalar_registers
+        return self.resources.spills
 
     def kernel_cells(self) -> dict[str, object]:
         return {

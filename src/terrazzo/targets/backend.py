@@ -34,6 +34,11 @@ class Resources:
     # Why the tools made each asynchronous matrix instruction wait for the last, in their words, if they did.
     serialized: str = ""
 
+    @property
+    def spills(self) -> int:
+        """The spilled registers, vector and scalar."""
+        return self.spilled_registers + self.spilled_scalar_registers
+
 
 class Backend(ABC):
     """Turns thread IR into a binary. An instance holds one chip's code-generation options.

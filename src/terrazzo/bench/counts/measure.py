@@ -12,7 +12,6 @@ from terrazzo.bench.counts.cases import Case
 from terrazzo.bench.cross_compile import cross_compile
 from terrazzo.runtime.device_kernels import DeviceKernel
 from terrazzo.runtime.devices import HostDevice, Launch, use_device
-from terrazzo.targets.backend import Resources
 from terrazzo.targets.gpu.target import GpuTarget
 from terrazzo.verify.binaries import can_emulate, check_hazards
 
@@ -30,10 +29,6 @@ class Count:
     seconds: float  # to compile
     findings: int | None = None
     assembly: str = field(default="", repr=False)  # and so left out of JSON
-
-
-def _spills(resources: Resources) -> int:
-    return resources.spilled_registers + resources.spilled_scalar_registers
 
 
 class _Recorder(HostDevice):
@@ -64,7 +59,7 @@ def count_ours(case: Case, kernel: Any, target: GpuTarget) -> Count:
             kernel[problem.grid](*problem.ours)
         instructions, error = emulator.instructions, problem.error()
     hazards, used = check_hazards(binary.code, target), binary.resources
-    sizes = _spills(used), used.vector_registers, binary.threads, binary.shared_bytes
+    sizes = used.spills, used.vector_registers, binary.threads, binary.shared_bytes
     findings = None if hazards is None else len(hazards.findings)
     return Count(instructions, error, *sizes, seconds, findings, binary.assembly)
 
@@ -79,5 +74,5 @@ def count_triton(case: Case, target: GpuTarget, threads: int) -> Count:
     instructions, error, used = None, None, binary.resources
     if can_emulate(target):
         instructions, error = binary.emulate(problem.grid, problem.theirs), problem.error()
-    sizes = _spills(used), used.vector_registers, binary.threads, binary.shared_bytes
+    sizes = used.spills, used.vector_registers, binary.threads, binary.shared_bytes
     return Count(instructions, error, *sizes, binary.seconds, None, binary.assembly)

@@ -65,8 +65,7 @@ def measure(target: GpuTarget, shape: tuple[int, int, int], has_peer: bool) -> I
         loop, used = target.backend.main_loop(binary.code, binary.assembly), binary.resources
         if not (ratio := loop and loop.per_matrix_instruction(shape)):
             raise RuntimeError(f"a GEMM for {target.name} has no loop with matrix instructions")
-        spills = used.spilled_registers + used.spilled_scalar_registers
-        return Count(target.name, " by ".join(kind), contender, used.vector_registers, spills, ratio)
+        return Count(target.name, " by ".join(kind), contender, used.vector_registers, used.spills, ratio)
 
     for kind, (_, _, scales, _) in KINDS.items():
         yield count(kind, "terrazzo", _compile_ours(target, kind))
